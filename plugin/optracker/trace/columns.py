@@ -1,6 +1,8 @@
 """Codecs between a list of values and a JSON column.
 
 Records are stored by column, which compresses well and lets a whole column be checked at once.
+msgspec does not fit: it has no columns or shared tables, and its parser refuses the lone surrogates
+that a file name can put into a stored trace.
 """
 
 import math
