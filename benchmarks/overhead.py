@@ -37,6 +37,7 @@ from optracker.integrations import publishing
 from optracker.integrations.lightning import taps
 
 GPUS = ("T4", "L4", "A10G", "L40S", "V100", "A100", "H100", "H200")
+_EMPTY_HOOK = "on_before_backward"  # Lightning's own, which shows what timing a call costs
 
 
 class Row(NamedTuple):
@@ -213,7 +214,7 @@ def _fit(model: pl.LightningModule, batches: list[Any], callbacks: list[Any]) ->
 
 def untracked_rows(repeats: int, folder: Path) -> Iterator[Row]:
     """Time all that Lightning calls of ours in a step, inside a real fit that tracks nothing."""
-    steps = 40 * repeats
+    steps = 1000 * repeats
     times_us: dict[str, list[float]] = {}
 
     def timed(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -225,8 +226,10 @@ def untracked_rows(repeats: int, folder: Path) -> Iterator[Row]:
 
         return run
 
-    hooks = [(OpTrackerCallback, name) for name in vars(OpTrackerCallback) if name[:3] == "on_"]
-    hooks += [
+    hooks = [
+        (OpTrackerCallback, _EMPTY_HOOK),
+        (OpTrackerCallback, "on_train_batch_start"),
+        (OpTrackerCallback, "on_train_batch_end"),
         (taps._ProfilerTap, "start"),
         (taps._ProfilerTap, "stop"),
         (taps._InputTap, "__call__"),
@@ -236,8 +239,9 @@ def untracked_rows(repeats: int, folder: Path) -> Iterator[Row]:
             patches.enter_context(mock.patch.object(owner, name, timed(name, getattr(owner, name))))
         batches = [(torch.randn(4, 8), torch.randn(4))] * steps
         _fit(_Training(nn.Linear(8, 1)), batches, [OpTrackerCallback(steps=[steps + 1])])
-    per_step_us = [statistics.median(times) for times in times_us.values() if len(times) >= steps]
-    yield Row("Untracked step, in our hooks", sum(per_step_us), " us", 20, f"over {steps} steps")
+    stopwatch_us = statistics.median(times_us.pop(_EMPTY_HOOK))
+    per_step_us = sum(us - stopwatch_us for times in times_us.values() for us in times) / steps
+    yield Row("Untracked step, in our hooks", per_step_us, " us", 20, f"the mean of {steps} steps")
 
 
 def run_rows(repeats: int, folder: Path) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Batches that vary in size, against a prediction of every one of them."""
 
 import functools
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -25,6 +26,9 @@ class Attending(Net):
         hidden = self.body(batch)
         return self.head(nn.functional.softmax(hidden @ hidden.mT, -1) @ hidden).mean()
 
+    def validation_step(self, batch, batch_idx):
+        self.loss(batch)
+
 
 def run(lengths, settings=None, **job):
     batches = [torch.ones(2, length, 6) for length in lengths]
@@ -47,11 +51,22 @@ def true_flops(length):
     return 2 * 2 * length * (2 * 6 * 12 + 3 * 12 + 3 * 2 * 12 * length)
 
 
+@functools.cache
+def mean_device_ms():
+    """From a trace of every length."""
+    distinct = sorted(set(LENGTHS))
+    trace = run([8, *distinct], {"steps": range(1, len(distinct) + 1)})
+    steps = (replace(trace, records=(step,)) for step in trace.records)
+    times_ms = dict(zip(distinct, (predict(s, "T4").device_time_ms for s in steps), strict=True))
+    return fmean(times_ms[length] for length in LENGTHS)
+
+
 @pytest.mark.parametrize("lengths", [LENGTHS, sorted(LENGTHS)], ids=["shuffled", "sorted"])
 def test_time_is_that_of_the_mix_and_memory_that_of_the_largest(lengths):
     trace = run(lengths)
     flops, activations_bytes = figures(trace)
     assert flops == pytest.approx(fmean(map(true_flops, lengths)), rel=0.05)
+    assert predict(trace, "T4").device_time_ms == pytest.approx(mean_device_ms(), rel=0.05)
     assert activations_bytes == pytest.approx(longest(), rel=0.02)
     assert len(trace.records) <= 16
     assert "mix of the 150 that were seen" in " ".join(terminal.summary(assess(trace)).split())
@@ -78,3 +93,25 @@ def test_a_batchs_numbers_are_found_in_any_nest():
     batch = {"images": [torch.ones(3, 4), torch.ones(3, 5)], "names": ["a"] * 999, "y": None}
     assert elements_of(batch) == 27
     assert elements_of([torch.ones(2)] * 1000) == 2000
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_long_fit_counts_every_batch_and_still_catches_a_large_one(validates):
+    """Past step 200, a usual batch is only noted."""
+    lengths = [20, 20, 20, 40] * 75
+    lengths[260] = max(LENGTHS)
+    job = {"validation": lambda: DataLoader([torch.ones(2, 9, 6)], None), "val_check_interval": 70}
+    trace = run(lengths, **job if validates else {})
+    assert (trace.facts.batches_seen, trace.steps[-1]) == (300, 260)
+    flops, activations_bytes = figures(trace)
+    assert flops == pytest.approx(fmean(map(true_flops, lengths)), rel=0.002)
+    assert activations_bytes == pytest.approx(longest(), rel=0.02)
+    assert len(trace.validation) == validates
+
+
+def test_a_step_chosen_late_in_a_long_fit_is_the_one_that_is_tracked():
+    lengths = [20] * 150
+    lengths[110] = 21
+    trace = run(lengths, {"steps": [259, 260, 299]}, max_epochs=2)
+    firsts = [next(op for op in s.operations if op.name == "aten::linear") for s in trace.records]
+    assert [(op.step, op.inputs[0].shape[1]) for op in firsts] == [(259, 20), (260, 21), (299, 20)]

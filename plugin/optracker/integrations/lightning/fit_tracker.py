@@ -9,6 +9,7 @@ from optracker.capture.observers import Observer
 from optracker.capture.session import Session, profiler_is_running
 from optracker.integrations.lightning import trainer_state
 from optracker.integrations.lightning.batches import batch_size_of, elements_of
+from optracker.integrations.lightning.coasting import Coast
 from optracker.integrations.lightning.kept_steps import KeptSteps, Tracked
 from optracker.integrations.lightning.loader_clock import LoaderClock
 from optracker.integrations.lightning.mix import Mix, level_of
@@ -69,6 +70,7 @@ class FitTracker:
         self._validation = ValidationTracker(self._session)
         self._clock = StepClock(trainer.strategy.root_device)
         self._loader = LoaderClock(None, 0.0)
+        self._coast = Coast()
         self._automatic: bool = module.automatic_optimization
         self._may_be_fp16 = settings.precision is None and trainer_state.may_hide_fp16(trainer)
         self._step = self._batch_idx = self._elements = 0
@@ -123,10 +125,18 @@ class FitTracker:
         self._loader.end_fetch()
 
     def arrive(self, batch: Any) -> None:
+        if self._coast.is_on and self._place == _TRAINED:
+            if self._coast.takes(batch):
+                self._place = _ARRIVED
+                return
+            self._stop_coasting()
+            self._loader.skip(1)
+            self._expects = "training"
         loop, self._expects = self._expects, None
         if loop == "training":
             if batch is not None:
                 self._open_batch(batch, elements_of(batch))
+                self._coast_if_steady()
         elif loop == "validation":
             self._validation.arrive(batch, self._trainer.sanity_checking)
             if self._validation.tracking:
@@ -154,6 +164,7 @@ class FitTracker:
 
     def interrupt(self) -> None:
         """Validation or a new epoch begins. A batch that is still open was skipped."""
+        self._stop_coasting()
         self._end_validation_batch()
         if self._place == _TRAINED:
             self._close_batch()
@@ -177,6 +188,7 @@ class FitTracker:
 
     def finish(self) -> Trace | None:
         try:
+            self._stop_coasting()
             if self._place == _TRAINED and not self.stopped:
                 self.tell(self._close_batch)
         finally:
@@ -262,6 +274,26 @@ class FitTracker:
             self._next_candidate = self._schedule.next_from(self._step)
         if self._tracked is not None:
             self._keep_step(self._tracked)
+
+    def _coast_if_steady(self) -> None:
+        elements, level = self._size
+        is_busy = self._tracked is not None or self._clock.timing or self._answer_is_due
+        is_plain = not is_busy and self._updates_before is None and level in self._mix.settled
+        if is_plain and self._coast.start(self._step, elements, self._next_candidate):
+            self._taps.watch_fetches(False)
+
+    def _stop_coasting(self) -> None:
+        """Each batch that it took ended one step, and began the next."""
+        if not self._coast.is_on:
+            return
+        self._taps.watch_fetches(True)
+        sizes = self._coast.stop()
+        for elements in sizes:
+            self._mix.steps[self._size[1]] += 1
+            self._size = elements, level_of(elements)
+            self._mix.see(self._size[1])
+        self._step, self._elements = self._step + len(sizes), self._size[0]
+        self._loader.skip(len(sizes))
 
     def _choose(self, level: int, leads_step: bool) -> Tracked | None:
         is_candidate = leads_step and self._step >= self._next_candidate

@@ -58,7 +58,7 @@ class LoaderClock:
         if position and self._is_cold and not workers:
             self._cold_s.append(now_s - self._asked_s)
         elif position:  # an epoch's first includes the start of its workers
-            cycle_s = now_s - self._arrivals_s[0] if 0 < workers <= position else None
+            cycle_s = now_s - self._arrivals_s[0] if len(self._arrivals_s) == workers > 0 else None
             self._fetches.append((now_s - self._asked_s, cycle_s))
         else:
             self._first_s = now_s
@@ -71,6 +71,12 @@ class LoaderClock:
             self._first_round_s = min(self._first_round_s, now_s - self._started_s)
         elif position - self._depth >= self._longest_window[0]:
             self._longest_window = position - self._depth + 1, now_s - self._first_s
+
+    def skip(self, fetches: int) -> None:
+        """These went by untimed."""
+        self._position += fetches
+        self.fetch_count += fetches
+        self._arrivals_s.clear()
 
     def interrupt(self) -> None:
         """Validation or the epoch's end: other workers may run from here on, and ours may stop."""
