@@ -1,15 +1,19 @@
 """`optracker run`, and sweeps: real processes, real training."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import pytest
+import torch
 
 from dry_scripts import write
-from optracker import load_trace
+from lightning_jobs import store as store
+from optracker import load_trace, predict
 from optracker.cli import main
 
 tomllib = pytest.importorskip("tomllib")
@@ -78,6 +82,75 @@ def test_a_plain_loop_is_tracked_with_the_same_weights_and_its_exit_status():
     assert (trace.steps, trace.facts.batch_size, trace.facts.accumulation) == ([5, 6, 7], 4, 2)
     linear = [op for op in trace.records[0].operations if op.name == "aten::linear"]
     assert [(op.module, op.batch) for op in linear] == [("0", 0), ("2", 0), ("0", 1), ("2", 1)]
+
+
+FABRIC = """
+    def train():
+        from lightning_fabric import Fabric
+
+        torch.manual_seed(0)
+        fabric, model = Fabric(accelerator="cpu"), nn.Sequential(nn.Linear(8, 8), nn.Dropout())
+        model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), fused=True))
+        for batch in fabric.setup_dataloaders(DataLoader([torch.ones(n, 8) for n in LENGTHS])):
+            fabric.backward(model(batch).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+"""
+TRANSFORMERS = """
+    def train():
+        from transformers import Trainer, TrainingArguments
+
+        class Model(nn.Sequential):
+            def forward(self, x):
+                return {"loss": super().forward(x).sum()}
+
+        torch.manual_seed(0)
+        model, data = Model(nn.Linear(8, 8), nn.Dropout()), [torch.ones(1, n, 8) for n in LENGTHS]
+        arguments = TrainingArguments(
+            "unused", per_device_train_batch_size=1, num_train_epochs=1, use_cpu=True,
+            report_to=[], save_strategy="no", logging_nan_inf_filter=False,
+        )
+        Trainer(model, arguments, lambda rows: {"x": rows[0]}, data).train()
+        return model
+"""
+
+
+@pytest.mark.parametrize("loop", [FABRIC, TRANSFORMERS], ids=["Fabric", "transformers"])
+def test_a_frameworks_loop_is_predicted_for_its_mix_of_batches(loop, store, monkeypatch):
+    lengths = [10] * 20 + [100] * 8 + [300, 100]
+    for name in ("argv", "path"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    script = write(f"LENGTHS = {lengths}\n", loop, "torch.save(train().state_dict(), 'weights')")
+    runpy.run_path(script)
+    plain = torch.load("weights")
+
+    assert main(["run", "optracker.output_dir=out", "optracker.targets=[]", script]) == 0
+
+    torch.testing.assert_close(torch.load("weights"), plain, rtol=0, atol=0)
+    trace = load_trace("out/trace.json.gz")
+    linears = [op for op in trace.operations if op.name == "aten::linear"]
+    assert {(op.module, op.inputs[0].shape[1]) for op in linears} == {("0", n) for n in lengths}
+    step = predict(trace, "T4")
+    # Forward, and the weight's gradient. The first step is not seen.
+    assert step.model_flops == pytest.approx(2 * 2 * 8 * 8 * fmean(lengths), rel=0.1)
+    assert step.syncs == {}  # although a CPU's fused AdamW reads its step counters
+
+
+def test_the_first_process_that_a_script_spawns_is_tracked():
+    spawning = """
+        def work(rank):
+            train()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=1)
+    """
+    command = [*RUN, "optracker.output_dir=out", "optracker.targets=[]", write(PLAIN, spawning)]
+
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+    assert (done.returncode, "never updated" in done.stderr) == (0, False), done.stderr
+    assert load_trace("out/trace.json.gz").steps == [5, 6, 7]
 
 
 def test_ddps_processes_are_tracked_and_a_scripts_own_callback_only_once(entry_points):

@@ -24,6 +24,8 @@ def reads_back(call: Call) -> bool:
         return True
     if call.name in ("aten::cross_entropy_loss", "aten::one_hot"):
         return False  # only their CPU kernels look at the labels
+    if call.name.startswith(("aten::_fused_", "aten::_foreach_")):
+        return False  # likewise at step counters and scalars
     return any(nested.name in _READING_BACK or _downloads(nested) for nested in call.walk())
 
 

@@ -2,8 +2,12 @@
 
 import json
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from optracker.errors import warn
 from optracker.integrations.mlflow.runs import Destination
@@ -12,7 +16,7 @@ from optracker.integrations.scripts.imports import on_import
 from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
 from optracker.integrations.scripts.options import Options
 from optracker.prediction import check_options
-from optracker.settings import OVERRIDES_VARIABLE
+from optracker.settings import OVERRIDES_VARIABLE, Settings
 
 if TYPE_CHECKING:
     from optracker.integrations.scripts.live_loop import LiveLoop
@@ -27,29 +31,61 @@ def run_script(script: str, arguments: Sequence[str], options: Options) -> int:
     check_options(settings.main_device(), **settings.what_ifs)
     os.environ[OVERRIDES_VARIABLE] = f"{options.overrides} {os.environ.get(OVERRIDES_VARIABLE, '')}"
     os.environ[factory.RUN_VARIABLE] = json.dumps(options.logger)
-    loops: list[LiveLoop] = []
+    try:
+        with _following(settings) as outcome:
+            run_as_main(script, arguments)
+    except Exception as error:
+        print_traceback(error)
+        return 1
+    if settings.enabled and not (outcome.has_trained or factory.has_trainer):
+        warn(f"{script} never updated an optimizer in its own process, so nothing was tracked.")
+    return 0
 
-    def follow_loops(_: object) -> None:
+
+@dataclass
+class _Outcome:
+    has_trained: bool = False
+
+
+@contextmanager
+def _following(settings: Settings) -> Iterator[_Outcome]:
+    """Any loop in this process, and in the first of those that torch spawns from it."""
+    loops: list[LiveLoop] = []
+    outcome, status, undo = _Outcome(), "FAILED", ExitStack()
+
+    def follow(torch: Any) -> None:
         from optracker.integrations.scripts.live_loop import LiveLoop
 
         loops.append(LiveLoop(settings, chosen_destination))
+        start = torch.multiprocessing.start_processes
 
-    status = "FAILED"
+        def start_processes(fn: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            outcome.has_trained = True  # or the worker says so
+            is_lightnings = factory.has_trainer  # whose workers get the callback
+            return start(
+                fn if is_lightnings else partial(_work, settings, fn), *arguments, **keywords
+            )
+
+        for name in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
+            names = vars(sys.modules[name])
+            undo.callback(names.update, start_processes=names["start_processes"])
+            names["start_processes"] = start_processes
+
     try:
         # torch is the script's to import, after it has set the variables that torch reads.
-        with on_import({"torch": follow_loops} if settings.enabled else {}):
-            run_as_main(script, arguments)
+        with undo, on_import({"torch": follow} if settings.enabled else {}):
+            yield outcome
         status = "FINISHED"
     except SystemExit as leaving:
         status = "FAILED" if leaving.code else "FINISHED"
         raise
-    except Exception as error:
-        print_traceback(error)
     finally:
-        has_trained = any(loop.finish(status) for loop in loops) or factory.has_trainer
-        if settings.enabled and status == "FINISHED" and not has_trained:
-            warn(f"{script} never updated an optimizer in its own process, so nothing was tracked.")
-    return int(status == "FAILED")
+        outcome.has_trained |= any(loop.finish(status) for loop in loops)
+
+
+def _work(settings: Settings, function: Callable[..., Any], rank: int, *arguments: Any) -> Any:
+    with _following(settings) if rank == 0 else nullcontext():
+        return function(rank, *arguments)
 
 
 def chosen_destination() -> Destination | None:

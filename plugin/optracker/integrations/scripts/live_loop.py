@@ -7,18 +7,22 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from statistics import fmean, median
 from typing import Any
 
 import torch
+from torch import distributed
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from optracker.capture.session import Session, profiler_is_running
 from optracker.errors import warn
-from optracker.integrations.lightning.batches import batch_size_of
+from optracker.integrations.lightning.batches import batch_size_of, elements_of
+from optracker.integrations.lightning.kept_steps import KeptSteps, Tracked
+from optracker.integrations.lightning.mix import Mix, level_of
 from optracker.integrations.lightning.schedule import StepSchedule
 from optracker.integrations.mlflow.runs import Destination
 from optracker.integrations.publishing import Publisher, describe
@@ -28,26 +32,28 @@ from optracker.settings import Settings
 from optracker.trace import Step, Trace
 
 _UPLOAD_DELAY_S = 5.0  # a script that ends within it is logged only once
+_STEPS_TO_VARY = 100  # if these all have batches of one size, no later one is looked at
 _LOADER = "enumerate(DataLoader)#"
 _HOOK_WARNING = "Using `torch.compile.module.` when there are global hooks"
 
 
 class LiveLoop:
-    """A hook on modules exists only from an update to the next call, around a tracked step."""
+    """A hook on modules exists only from an update to the next call, which shows the batch."""
 
     def __init__(self, settings: Settings, destination: Callable[[], Destination | None]) -> None:
         self._settings, self._destination = settings, destination
-        self._schedule, self._rhythm = StepSchedule(settings), Rhythm()
+        self._schedule, self._rhythm, self._mix = StepSchedule(settings), Rhythm(), Mix()
         # A run that ends before the default steps has its second one to show.
-        self._stand_in = 1 if self._schedule.only_if_last(1) else None
-        self._next: float = self._stand_in or self._schedule.next_from(1)
+        self._next: float = 1 if self._schedule.is_default else self._schedule.next_from(1)
         self._session: Session | None = None
-        self._batch_size: int | None = None
+        self._kept = KeptSteps([], self._mix)
+        self._tracked: Tracked | None = None
         self._plain_steps_s: list[float] = []
         self._updated_s: float | None = None
         self._is_done = False
         self._published: tuple[Publisher, Trace] | None = None
         self._process = os.getpid()
+        self._rank, self._world_size = 0, 1
         self._call_hook: RemovableHandle | None = None
         self._update_hook = register_optimizer_step_post_hook(self._after_update)
         warnings.filterwarnings("ignore", _HOOK_WARNING)
@@ -56,10 +62,11 @@ class LiveLoop:
         """Whether the script trained at all."""
         if not (self._is_done or factory.has_trainer) and self._rhythm.step:
             with self._guarded():
-                session = self._session
-                if session and self._rhythm.is_between_steps and not session.steps:
-                    session.stop()
-                self._deliver(is_training=False)
+                if self._rhythm.is_between_steps and not (self._session and self._session.steps):
+                    self._keep_step()  # with all that the script did after its last update
+                self._stop()
+                if self._published is None or self._mix.varies or self._schedule.open_ended:
+                    self._deliver(is_training=False)
         if self._published is not None:
             publisher, trace = self._published
             publisher.finish(trace, status)
@@ -70,13 +77,14 @@ class LiveLoop:
             return
         rhythm, step = self._rhythm, self._rhythm.step
         rhythm.note_update(optimizer)
-        is_tracking = self._session is not None and self._session.active
         if rhythm.step > step:
             now_s = time.perf_counter()
             if self._updated_s is not None and len(self._plain_steps_s) < 100:
                 self._plain_steps_s.append(now_s - self._updated_s)
             self._updated_s = now_s
-        if (is_tracking or rhythm.step >= self._next) and self._call_hook is None:
+        may_vary = self._mix.varies or rhythm.step < _STEPS_TO_VARY
+        is_wanted = self._tracked or rhythm.step >= self._next or may_vary
+        if is_wanted and self._call_hook is None and os.getpid() == self._process:
             self._call_hook = register_module_forward_pre_hook(self._before_call)
 
     def _before_call(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
@@ -85,46 +93,67 @@ class LiveLoop:
         if self._rhythm.is_between_steps:
             with self._guarded():
                 self._unhook()
-                self._turn(module, args)
-            self._updated_s = None  # this step pays for ours
+                self._turn(module, args or _keywords_of_call())
 
-    def _turn(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-        rhythm, session = self._rhythm, self._session
-        if session is not None and session.stop() and session.steps[0].index == self._stand_in:
-            del session.steps[: min(1, len(session.steps) - 1)]
-        if self._next == math.inf:
-            self._deliver(is_training=True)
-        elif rhythm.begins_with(module) and rhythm.step >= self._next and not profiler_is_running():
-            if session is None:
-                listing, most = self._settings.listing, self._schedule.max_kept
-                session = self._session = Session(
-                    rhythm.find_model(), listing=listing, max_steps=most
-                )
+    def _turn(self, module: torch.nn.Module, batch: Any) -> None:
+        if self._tracked is not None:
+            self._keep_step()
+            if self._next == math.inf and self._published is None:
+                self._deliver(is_training=True)
+            self._updated_s = None  # this step pays for ours
+        if not self._rhythm.begins_with(module):
+            return
+        mix, elements = self._mix, elements_of(batch)
+        level, is_chosen = level_of(elements), self._rhythm.step >= self._next
+        is_unlike = self._schedule.is_default and (
+            mix.matters_for_time(level) or mix.matters_for_memory(level, is_last=False)
+        )
+        if (is_chosen or is_unlike) and not profiler_is_running():
+            self._start_step(batch, elements, is_chosen)
+        mix.see(level)
+        mix.steps[level] += 1
+
+    def _start_step(self, batch: Any, elements: int, is_chosen: bool) -> None:
+        rhythm, schedule, session = self._rhythm, self._schedule, self._session
+        if session is None:
+            listing, most = self._settings.listing, schedule.max_kept
+            session = self._session = Session(rhythm.find_model(), listing=listing, max_steps=most)
+            self._kept = KeptSteps(session.steps, self._mix)
+            if distributed.is_initialized():  # the script may have left its group by the end
+                self._rank, self._world_size = distributed.get_rank(), distributed.get_world_size()
+        is_stand_in = is_chosen and schedule.only_if_last(rhythm.step)
+        self._tracked = Tracked(True, is_stand_in, [batch_size_of(batch)], [elements])
+        self._updated_s = None
+        if not is_stand_in:
+            self._mix.note_tracked(level_of(elements), leads_step=True)
+        if is_chosen:
             step = rhythm.step + 1
-            while self._schedule.only_if_last(step):
+            while schedule.only_if_last(step):
                 step += 1
-            self._next = self._schedule.next_from(step)
-            batch = args or _keywords_of_call()
-            self._batch_size = self._batch_size or batch_size_of(batch)
-            session.start(rhythm.step)
-            session.note_optimizers(rhythm.optimizers)
-            session.note_batch(batch)
-            session.hint("forward")
+            self._next = schedule.next_from(step)
+        session.start(rhythm.step)
+        session.note_optimizers(rhythm.optimizers)
+        session.note_batch(batch)
+        session.hint("forward")
+
+    def _keep_step(self) -> None:
+        tracked, self._tracked = self._tracked, None
+        if tracked and self._session and (step := self._session.stop()):
+            self._kept.add(step.index, tracked, thin_out=self._schedule.is_default)
 
     def _deliver(self, is_training: bool) -> None:
-        self._stop()
-        if torch.distributed.is_initialized() and torch.distributed.get_rank():
+        if self._rank:
             return
-        if self._session is not None and self._session.steps:
-            publisher = Publisher(self._settings, self._destination())
-            self._published = publisher, (trace := self._trace(self._session))
-            if is_training:
-                publisher.begin(trace, _UPLOAD_DELAY_S)
-        else:
+        if self._session is None or not self._session.steps:
             warn(
                 f"No step was tracked among the script's {self._rhythm.step}. One begins when a "
                 "module is called after an update, outside compiled code and other profilers."
             )
+            return
+        publisher, _ = self._published or (Publisher(self._settings, self._destination()), None)
+        self._published = publisher, (trace := self._trace(self._session))
+        if is_training:
+            publisher.begin(trace, _UPLOAD_DELAY_S)
 
     def _trace(self, session: Session) -> Trace:
         has_one_optimizer = len(self._rhythm.optimizers) == 1
@@ -135,16 +164,20 @@ class LiveLoop:
             )
             for step in session.steps
         ]
-        is_shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         kinds = " ".join(session.trace().modules.values())
         is_sharded = "FSDP" in kinds or "FullySharded" in kinds
-        return session.trace(
-            batch_size=self._batch_size,
+        varies, plain_s = self._mix.varies, self._plain_steps_s
+        trace = session.trace(
+            batch_size=self._kept.batch_size(),
             accumulation=max(batches),
-            strategy=("fsdp" if is_sharded else "ddp") if is_shared else None,
-            plain_step_ms=1000 * median(self._plain_steps_s) if self._plain_steps_s else None,
+            world_size=self._world_size,
+            strategy=("fsdp" if is_sharded else "ddp") if self._world_size > 1 else None,
+            batches_seen=self._mix.batches.total() if varies else None,
+            plain_step_ms=1000 * (fmean if varies else median)(plain_s) if plain_s else None,
             data_wait_ms=fmean(waits_us) / 1000,
         )
+        notes = (*trace.notes, *self._kept.notes(full_cycle=1))
+        return replace(trace, records=self._kept.weighted(), notes=notes)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
