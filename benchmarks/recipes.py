@@ -211,6 +211,13 @@ class MaskedLanguageModel(pl.LightningModule):
         pass
 
 
+class Uploading(Classifier):
+    """Its time includes the batch's copy to the GPU."""
+
+    def training_step(self, batch: tuple[Any, Tensor]) -> Tensor:
+        return super().training_step((batch[0].to(self.device), batch[1].to(self.device)))
+
+
 def _milabench(workload: Workload) -> Makers:
     if workload.model.endswith("_mlm"):
         from transformers import AutoModelForMaskedLM, BertConfig, ReformerConfig
@@ -226,7 +233,8 @@ def _milabench(workload: Workload) -> Makers:
         net = get_model(workload.model)
         if workload.channels_last:
             net = net.to(memory_format=torch.channels_last)
-        return Classifier(net, partial(torch.optim.SGD, lr=0.01))
+        kind = Classifier if workload.model == "resnet50" else Uploading  # that has one fixed batch
+        return kind(net, partial(torch.optim.SGD, lr=0.01))
 
     return make_module, partial(_images, workload)
 

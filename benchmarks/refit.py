@@ -83,6 +83,8 @@ def observe_steps(rows: list[workloads.Row], cache: Path) -> list[Observation]:
 def observe_step(row: workloads.Row, stretches: list[Stretch]) -> Observation:
     # RoBERTa's steps take twice what their work explains, on host and device alike.
     unexplained = (circumstance("steps of tlkh", 0.7),) if row.source == "tlkh" else ()
+    # Rented GPUs sit in servers, whose cores are slower than those of timm's desktops.
+    desktop = (circumstance("desktop", 0.5),) if row.source == "timm" else ()
     return Observation(
         row.measured_ms,
         target_of(get_device(row.gpu), parse_version(row.options["torch_version"])),
@@ -91,7 +93,7 @@ def observe_step(row: workloads.Row, stretches: list[Stretch]) -> Observation:
         row.source,
         family_of(row),
         factors=unexplained,
-        host_factors=(circumstance(f"host of {row.source}", 0.3, "gpu"),),
+        host_factors=(circumstance(f"host of {row.source}", 0.3, "gpu"), *desktop),
     )
 
 
@@ -107,8 +109,10 @@ def observe_traces(measurements: Path) -> list[Observation]:
         observations += of_kernels(trace.records[0], launches, like)
         if any(part in name for part in _HOST_BOUND):  # the profiler about doubles the host's work
             on_host = [each._replace(kernels={}) for each in stretches_of(launches)]
-            ms = (trace.run_time_ms or 0) / 2
-            observations.append(like._replace(ms=ms, stretches=on_host, weight=2))
+            ms, roughly = (trace.run_time_ms or 0) / 2, (circumstance("profiler", 0.5),)
+            observations.append(
+                like._replace(ms=ms, stretches=on_host, weight=2, host_factors=roughly)
+            )
     return observations
 
 

@@ -145,12 +145,12 @@ class Problem:
         shared = {name: 1.0 for name, factor in DECLARED.items() if "all" in factor.leeway}
         return dict(sorted((shared | moved).items()))
 
-    def host_shares(self, logs: Array) -> Array:
-        """Of each observation's time, the part in stretches that wait for the host."""
+    def sides(self, logs: Array, is_chosen: Callable[[Work], bool]) -> list[Array]:
+        """Each observation's time on the host, on the device, and there in the chosen kernels."""
         kernel_ms, _ = self.time_kernels(logs)
-        host_ms, device_ms = self._on_host @ kernel_ms, self._on_device @ kernel_ms
-        waiting_ms = self._of_rows @ (host_ms * (host_ms > device_ms))
-        return np.asarray(waiting_ms / (self._of_rows @ np.maximum(host_ms, device_ms)))
+        chosen = [isinstance(key, tuple) and is_chosen(key[0]) for key in self._kernels]
+        on_device = (self._on_device @ each for each in (kernel_ms, kernel_ms * chosen))
+        return [self._of_rows @ each for each in (self._on_host @ kernel_ms, *on_device)]
 
 
 def _matrix(entries: Sequence[tuple[float, int, int]], shape: tuple[int, int]) -> Any:

@@ -95,5 +95,5 @@ def test_what_is_left_out_cannot_change_its_own_fit():
 
 
 def test_the_range_covers_a_source_that_the_others_do_not_foretell():
-    assert fits(1).on_everything().spreads["other"] < 0.1
-    assert fits(3).on_everything().spreads["other"] > np.log(2.5)
+    assert fits(1).on_everything().spreads["kernels"] < 0.1
+    assert fits(3).on_everything().spreads["kernels"] > np.log(2.5)

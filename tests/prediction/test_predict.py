@@ -173,6 +173,33 @@ def test_a_wait_for_data_does_not_hide_the_hosts_uncertainty():
     assert waiting.high_ms - waiting.low_ms > 0.9 * (alone.high_ms - alone.low_ms)
 
 
+def repeated(call):
+    return Trace((Step(0, tuple(Operation(call, 0, "forward") for _ in range(200))),))
+
+
+def test_the_range_reaches_a_slower_host_before_the_gpu_waits_for_this_one():
+    def of_size(elements):
+        return predict(repeated(Call("aten::relu", (TensorSpec((elements,), "float32"),))), "H200")
+
+    steps = map(of_size, range(2**20, 2**26, 2**20))
+    busy = next(step for step in steps if step.device_time_ms > step.host_time_ms)
+    assert busy.run_time_ms == pytest.approx(busy.device_time_ms, rel=0.01)
+    assert busy.high_ms > 1.4 * busy.host_time_ms
+    assert busy.low_ms > busy.run_time_ms / 1.2
+    assert (far := of_size(2**28)).high_ms < 1.2 * far.run_time_ms
+
+
+def test_the_range_is_wider_for_grouped_convolutions():
+    def width(groups):
+        image, filters = (64, 256, 56, 56), (256, 256 // groups, 3, 3)
+        tensors = (TensorSpec(shape, "float32") for shape in (image, filters))
+        arguments = (*tensors, None, (1, 1), (1, 1), (1, 1), False, (0, 0), groups)
+        step = predict(repeated(Call("aten::convolution", arguments)), "H200", tf32=False)
+        return step.high_ms / step.low_ms
+
+    assert min(width(32), width(256)) > 1.5 * width(1)
+
+
 def test_equal_steps_share_a_graph_and_keep_their_own_rows():
     model, tracker = nn.Linear(8, 8), OperationTracker()
     for rows in (4, 4, 4, 400):

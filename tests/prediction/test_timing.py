@@ -19,7 +19,7 @@ from optracker.prediction.timing.factors import STREAMING
 from optracker.prediction.timing.hardware import SHARED_HEADS, attention_refusal
 from optracker.prediction.timing.host import Lowered, time_host
 from optracker.prediction.timing.kernels import time_kernel
-from optracker.prediction.timing.spreads import model_spread
+from optracker.prediction.timing.spreads import kernel_spread
 from optracker.prediction.timing.terms import target_of
 
 LARGE = Matmul(1, 8192, 8192, 8192)
@@ -131,7 +131,7 @@ def test_cudnn_attention_takes_its_published_time():
 
 def test_the_range_widens_for_what_the_fit_knows_least():
     def spread(*target):
-        return model_spread(on(*target), coefficients.current(), {"other": 1})
+        return kernel_spread(on(*target), coefficients.current(), {"kernels": 1})
 
     assert spread("H100") < spread("A10") < spread("MI300X")
     assert spread("H100") < spread("H100", (1, 7))

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from optracker.costs.registry import UNKNOWN
-from optracker.costs.work import Convolution, Work
+from optracker.costs.work import Work
 from optracker.devices import Device
 from optracker.prediction.graph import Action, Exchange, Graph, Stage
 from optracker.prediction.libraries import Libraries
@@ -17,6 +17,7 @@ from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.collectives import collective_ms
 from optracker.prediction.timing.host import Lowered, time_host
 from optracker.prediction.timing.kernels import time_kernel
+from optracker.prediction.timing.spreads import is_grouped
 from optracker.prediction.timing.terms import Target
 from optracker.trace import Operation, Step
 
@@ -31,6 +32,7 @@ class Timed(NamedTuple):
         compute_ms: The part of the device time in kernels that arithmetic limits, not memory.
         unmodelled_ms: The part in kernels that have no cost rule.
         product_flops: Of matmuls, convolutions and attention, by the format in which they run.
+        grouped_ms: The part in grouped convolutions, whose time is least sure.
     """
 
     task: Task = Task(0.0, 0.0)
@@ -40,7 +42,7 @@ class Timed(NamedTuple):
     moved_bytes: float = 0.0
     launches: float = 0.0
     product_flops: Mapping[str, float] = {}
-    convolution_flops: float = 0.0
+    grouped_ms: float = 0.0
 
     @property
     def counted_flops(self) -> float:
@@ -62,7 +64,7 @@ class Timed(NamedTuple):
             self.moved_bytes + times * more.moved_bytes,
             self.launches + times * more.launches,
             products,
-            self.convolution_flops + times * more.convolution_flops,
+            self.grouped_ms + times * more.grouped_ms,
         )
 
 
@@ -206,7 +208,7 @@ def _exchange_ms(exchange: Exchange, device: Device) -> float:
 
 def _time(lowered: Lowered, target: Target, fitted: Coefficients) -> Timed:
     corrected = corrections(target.device, fitted)
-    device_ms = compute_ms = unmodelled_ms = flops = moved_bytes = launches = convolution = 0.0
+    device_ms = compute_ms = unmodelled_ms = flops = moved_bytes = launches = grouped_ms = 0.0
     product_flops: dict[str, float] = {}
     for work in lowered.works:
         ms, compute_bound = time_kernel(work, target, fitted)
@@ -219,8 +221,8 @@ def _time(lowered: Lowered, target: Target, fitted: Coefficients) -> Timed:
         launches += work.launches
         if work.is_product:
             product_flops[work.dtype] = product_flops.get(work.dtype, 0) + work.flops
-            convolution += work.flops * isinstance(work.shape, Convolution)
+            grouped_ms += ms * is_grouped(work)
     task = Task(corrected.host * time_host(lowered, target, fitted), device_ms, lowered.syncs)
     return Timed(
-        task, compute_ms, unmodelled_ms, flops, moved_bytes, launches, product_flops, convolution
+        task, compute_ms, unmodelled_ms, flops, moved_bytes, launches, product_flops, grouped_ms
     )

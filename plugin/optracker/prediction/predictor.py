@@ -29,6 +29,7 @@ from optracker.prediction.timing import coefficients
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.hardware import peak_tflops
 from optracker.prediction.timing.host import Lowered
+from optracker.prediction.timing.spreads import host_spread
 from optracker.prediction.timing.terms import target_of
 from optracker.prediction.totals import Totals, add_up, list_operations, shares, tokens_per_batch
 from optracker.prediction.uncertainty import UNMODELLED_SETTING_SPREAD, spread
@@ -128,7 +129,12 @@ class _Predictor:
         data_wait_ms = max(self._loading.wait_ms, run_time_ms - fed_step_ms)
         times_ms = {"run_time_ms": run_time_ms, "idle_ms": idle_ms, "exposed_ms": exposed_ms}
         ratio = math.exp(self._spread(anchored, totals, **times_ms))
-        low_ms = run_time_ms / ratio
+        low_ms, high_ms = run_time_ms / ratio, max(run_time_ms * ratio, self._loading.slowest_ms)
+        if not (
+            anchored and anchored.is_repeat
+        ):  # a slower host may starve a GPU that is busy here
+            slowdown = math.exp(host_spread(self._fitted))
+            high_ms = max(high_ms, self._run_time_ms(host_slowdown=slowdown))
         if anchored and not anchored.host_is_plain:
             # The profiler can slow a host fivefold. The model's host is not slowed.
             host_ms = self._mean([sum(task.host_ms for task in step.tasks) for step in modelled])
@@ -148,7 +154,7 @@ class _Predictor:
             options=options,
             run_time_ms=run_time_ms,
             low_ms=low_ms,
-            high_ms=max(run_time_ms * ratio, self._loading.slowest_ms),
+            high_ms=high_ms,
             fed_step_ms=fed_step_ms,
             samples_per_step=samples,
             tokens_per_step=self._mean(tokens) * self._batches * options.ranks or None,
@@ -190,13 +196,14 @@ class _Predictor:
     def _mean(self, figures: Sequence[float]) -> float:
         return sum(share * each for share, each in zip(shares(self._steps), figures, strict=True))
 
-    def _run_time_ms(self, without: Obstacle | None = None) -> float:
+    def _run_time_ms(self, without: Obstacle | None = None, host_slowdown: float = 1) -> float:
         wait_ms, workers_ms = (0.0, 0.0) if without == "data" else self._loading[:2]
         replays_ms = [
             replay(
                 _tasks_without(step.tasks, without),
                 [] if without == "communication" else step.transfers,
                 wait_ms,
+                host_slowdown,
             )
             for step in self._steps
         ]

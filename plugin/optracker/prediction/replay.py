@@ -30,7 +30,10 @@ class Transfer(NamedTuple):
 
 
 def replay(
-    tasks: Sequence[Task], transfers: Sequence[Transfer] = (), data_wait_ms: float = 0
+    tasks: Sequence[Task],
+    transfers: Sequence[Transfer] = (),
+    data_wait_ms: float = 0,
+    host_slowdown: float = 1,
 ) -> float:
     """The time of a step that starts on an idle GPU. `transfers` are in the order of `after`.
 
@@ -46,7 +49,7 @@ def replay(
     done = 0
     for stop in sorted({*starting, *waits, len(tasks)}):
         for launch_ms, run_ms, syncs in tasks[done:stop]:
-            host_ms += launch_ms
+            host_ms += launch_ms * host_slowdown
             if run_ms:
                 if host_ms > device_ms:
                     device_ms = host_ms

@@ -18,7 +18,7 @@ class Totals:
     device_ms: float = 0.0
     host_ms: float = 0.0
     compute_ms: float = 0.0
-    convolution_flops: float = 0.0
+    grouped_ms: float = 0.0
     phase_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     unmodelled_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     fp32_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # of products
@@ -38,6 +38,7 @@ def add_up(steps: Sequence[TimedStep]) -> Totals:
                 continue
             totals.phase_ms[stage.replace("rerun", "backward")] += weight * device_ms
             totals.compute_ms += weight * timed.compute_ms
+            totals.grouped_ms += weight * timed.grouped_ms
             if timed.unmodelled_ms:
                 totals.unmodelled_ms[op.name] += weight * timed.unmodelled_ms
             if not timed.product_flops.keys().isdisjoint(("float32", "tf32")):
@@ -45,7 +46,6 @@ def add_up(steps: Sequence[TimedStep]) -> Totals:
             if stage != "rerun":
                 for dtype, flops in timed.product_flops.items():
                     totals.product_flops[dtype] += weight * flops
-                totals.convolution_flops += weight * timed.convolution_flops
     totals.device_ms = sum(totals.phase_ms.values())
     return totals
 

@@ -3,7 +3,7 @@
 import math
 
 from optracker.prediction.timing.coefficients import Coefficients
-from optracker.prediction.timing.spreads import model_spread
+from optracker.prediction.timing.spreads import GROUPED, KERNELS, host_spread, kernel_spread
 from optracker.prediction.timing.terms import Target
 from optracker.prediction.totals import Totals
 
@@ -24,16 +24,16 @@ def spread(
 ) -> float:
     """The logarithm of high over middle, which is also that of middle over low.
 
-    The host's time, convolutions and other kernels each have the spread that they showed on sources
-    left out of the fit.
+    The host's time, grouped convolutions and other kernels each have the spread that they showed on
+    sources left out of the fit.
     """
     # Once the GPU waits for the host, the host's error is that of the whole step.
     host = min(2 * idle_ms, totals.host_ms, run_time_ms) / run_time_ms
     device = min(totals.device_ms / run_time_ms, 1 - host)
-    convolution = device * totals.convolution_flops / (sum(totals.product_flops.values()) or 1)
-    shares = {"host": host, "convolution": convolution, "other": device - convolution}
+    grouped = device * totals.grouped_ms / (totals.device_ms or 1)
+    of_kernels = kernel_spread(target, fitted, {GROUPED: grouped, KERNELS: device - grouped})
     return math.hypot(
-        model_spread(target, fitted, shares),
+        of_kernels + host * host_spread(fitted),
         _UNMODELLED_SPREAD * sum(totals.unmodelled_ms.values()) / run_time_ms,
         _COMMUNICATION_SPREAD * exposed_ms / run_time_ms,
     )

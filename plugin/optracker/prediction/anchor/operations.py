@@ -97,6 +97,7 @@ class Scaler:
             task=task,
             compute_ms=compute_ms + compute_share * added_ms,
             unmodelled_ms=by_waves_ms,
+            grouped_ms=new.grouped_ms and new.grouped_ms * task.device_ms / new.task.device_ms,
             launches=max(len(op.kernels) + new.launches - old.launches, 1),
         )
 

@@ -36,6 +36,8 @@ def has_kernels(trace: Trace) -> bool:
 
 def unseen_shares(trace: Trace) -> dict[str, float]:
     """By operation, the share of the measured computing that no shapes stand for."""
+    if trace.facts.hardware == "cpu":
+        return {}
     if "unseen" not in trace.derived:
         unseen_us: dict[str, float] = defaultdict(float)
         total_us = 0.0

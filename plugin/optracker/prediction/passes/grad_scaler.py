@@ -13,7 +13,8 @@ def set_grad_scaler(graph: Graph, scales: bool, waits: bool) -> Graph:
     A fused optimizer takes that flag on the GPU, so nothing `waits` for it.
     """
     draft, nodes = Draft(graph), graph.nodes
-    recorded = [at for at, node in enumerate(nodes) if node.action.call.name.startswith(_PREFIX)]
+    its_own = {action for action in graph.actions if action.call.name.startswith(_PREFIX)}
+    recorded = [at for at, node in enumerate(nodes if its_own else ()) if node.action in its_own]
     if not scales:
         for at in recorded:
             draft.nodes[at] = nodes[at].emptied()

@@ -171,17 +171,17 @@ class Depthwise(NamedTuple):
     whole: Factor
 
 
-def _depthwise(kernel: str, directions: str = _DIRECTIONS) -> dict[str, Depthwise]:
+def _depthwise(kernel: str, ways: str = _DIRECTIONS, aged: float = 0.2) -> dict[str, Depthwise]:
     name = f"{kernel} depthwise"
-    whole = _declare(name, {"all": 0.2, "lineage": 0.12, "era": 0.2, **_ON_ROCM})
+    whole = _declare(name, {"all": 0.2, "lineage": 0.12, "era": aged, **_ON_ROCM})
     traffic = _traffic(name)
-    taps, outputs = (_each(f"{name} {{}} {part}", directions) for part in ("taps", "outputs"))
+    taps, outputs = (_each(f"{name} {{}} {part}", ways) for part in ("taps", "outputs"))
     return {each: Depthwise(taps[each], outputs[each], traffic, whole) for each in taps}
 
 
 DEPTHWISE = {
     **{kernel: _depthwise(kernel) for kernel in ("native", *_LAYOUTS)},
-    "direct": _depthwise("direct", "weight_grad"),
+    "direct": _depthwise("direct", "weight_grad", aged=0.6),  # whichever fallback cuDNN has
 }
 WIDE_DEPTHWISE = _each("{} depthwise past 7x7", "native channels-last")
 

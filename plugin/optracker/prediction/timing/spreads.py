@@ -3,28 +3,37 @@
 import math
 from collections.abc import Mapping
 
+from optracker.costs.work import Convolution, Work
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.terms import OLDEST_ERA, Target
 
-PARTS = ("convolution", "other", "host")
+KERNELS, GROUPED, HOST = "kernels", "grouped convolutions", "host"
 WITHOUT_STEPS = "GPU without measured steps"
+RARE_SOFTWARE = "widening for software that one source ran"
 _UNFITTED = 0.25  # of the plain physical model
 
 
-def doubts_about(target: Target) -> list[str]:
-    """Targets whose errors are of another size than the rest, so that each has its own spread."""
-    doubts = ["AMD"] * ("vendor" in target.owners)
-    return doubts + [OLDEST_ERA] * (target.owners.get("era") == OLDEST_ERA)
+def is_grouped(work: Work) -> bool:
+    """Depthwise ones too. cuDNN has many kernels for them, and picks erratically."""
+    return isinstance(work.shape, Convolution) and work.shape.groups > 1
 
 
-def model_spread(target: Target, coefficients: Coefficients, shares: Mapping[str, float]) -> float:
-    """The logarithm of high over middle. `shares` splits the step's time among `PARTS`."""
+def has_rare_software(target: Target) -> bool:
+    return "vendor" in target.owners or target.owners.get("era") == OLDEST_ERA
+
+
+def host_spread(coefficients: Coefficients) -> float:
+    return coefficients.spreads.get(HOST, _UNFITTED)
+
+
+def kernel_spread(target: Target, coefficients: Coefficients, shares: Mapping[str, float]) -> float:
+    """The logarithm of high over middle. `shares` are of the step's time, by kind of kernel."""
     spreads, device = coefficients.spreads, target.device
     if not spreads:
         return _UNFITTED * sum(shares.values())
+    usual = sum(share * spreads[kind] for kind, share in shares.items())
     is_timed = device.catalogue_name in coefficients.gpus_with_timings or device.calibration
-    unfamiliar = 0.0 if is_timed else spreads[WITHOUT_STEPS]
-    least = max((spreads.get(doubt, 0.0) for doubt in doubts_about(target)), default=0.0)
-    return sum(
-        share * max(math.hypot(spreads[part], unfamiliar), least) for part, share in shares.items()
+    return math.hypot(
+        usual * (spreads[RARE_SOFTWARE] if has_rare_software(target) else 1),
+        0.0 if is_timed else spreads[WITHOUT_STEPS] * sum(shares.values()),
     )

@@ -91,9 +91,9 @@ class Target:
         ]
 
     def issue(self, sm_cycles: float, *own: Factor) -> Term:
-        """A compute unit of AMD's issues for half as many threads in a cycle as an SM does."""
+        """Before 2.8, torch's kernels took about twice the cycles on ROCm that they do since."""
         cycles = sm_cycles
-        if "vendor" in self.owners:
+        if "vendor" in self.owners and "era" in self.owners:
             cycles, own = 2 * cycles, (*own, factors.OLDER_ROCM)
         elif self.grade == "geforce":
             cycles, own = cycles / GEFORCE_BOOST, (*own, factors.GEFORCE_CLOCK)
