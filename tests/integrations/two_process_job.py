@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from optracker import OpTrackerCallback
+from optracker import OperationTracker, OpTrackerCallback
 
 
 class Model(pl.LightningModule):
@@ -52,6 +53,15 @@ def fit(strategy, callbacks):
     Path(name).write_text(json.dumps(result))
 
 
+def outlast_a_step():
+    """A collective that ended after the profiler had stopped would write into freed memory."""
+    with OperationTracker(nn.Linear(1, 1)).track():
+        torch.ones(1)
+        time.sleep(0.1 * torch.distributed.get_rank())
+        work = torch.distributed.all_reduce(torch.ones(1), async_op=True)
+    assert work.is_completed()
+
+
 if __name__ == "__main__":
     if "LOCAL_RANK" not in os.environ:  # ddp runs this file again for its second process
         import mlflow
@@ -60,3 +70,5 @@ if __name__ == "__main__":
             fit("ddp_spawn", [OpTrackerCallback(targets=["L4"])])
     fit("ddp", [])
     fit("ddp", [OpTrackerCallback(targets=["L4"])])
+    torch.distributed.barrier()
+    outlast_a_step()

@@ -1,6 +1,6 @@
 """Start and stop PyTorch's profiler, quietly.
 
-This file and `reader.py` hold the private torch APIs of live capture.
+This file, `reader.py` and `gloo.py` hold the private torch APIs of live capture.
 """
 
 import ctypes
@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from optracker.capture.inspection import current_gpu, synchronize
+from optracker.capture.live.gloo import wait_for_collectives
 from optracker.errors import OpTrackerError
 
 _KINETO_NOISE = re.compile(rb"(USDT|STAGE):.*|.*(gpu|cuda)GetDeviceCount failed.*")
@@ -93,8 +94,8 @@ class Profiler:
     def stop(self) -> Any:
         """Kineto's results. Stopping twice is harmless."""
         # torch syncs the current GPU here, and would create a context on one that is not in use.
-        with _without_kineto_noise(), current_gpu(self._device):
-            self._cleanup.close()
+        with _without_kineto_noise(), current_gpu(self._device), self._cleanup:
+            wait_for_collectives()
         return self._profile.kineto_results
 
 
