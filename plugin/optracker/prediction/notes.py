@@ -18,6 +18,8 @@ def unmodelled_settings(trace: Trace, options: Options) -> list[str]:
         settings.append(f'precision "{precision}" (predicted as {options.precision})')
     if not trace.ran_on_gpu and any("c10d_functional" in name for name in called_names(trace)):
         settings.append("the collectives of a run that was traced under tensor parallelism")
+    if not options.has_torch(1, 10):  # the only such steps that we know took 1.7 times as long
+        settings.append("the kernels and the host code of a torch before 1.10")
     return settings
 
 
