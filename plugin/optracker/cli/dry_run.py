@@ -1,6 +1,7 @@
 """`optracker dry-run`."""
 
 import argparse
+import atexit
 import gc
 from pathlib import Path
 
@@ -43,7 +44,9 @@ def run(args: argparse.Namespace) -> int:
         command = ["dry-run", "--stage", args.stage]
         return sweep(command, args.overrides, args.config_dir, args.script)
     thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0], 100, 1000)  # each full collection walks all that is imported
+    # Most of what is made is the libraries' code, which lasts. Walking it takes seconds.
+    gc.set_threshold(100_000, 50, 1000)
+    atexit.register(gc.freeze)
     try:
         return _run_script(args) if args.script else _run_configs(args)
     finally:

@@ -97,12 +97,15 @@ class TimedStep:
     def operations(self) -> list[Timed]:
         """For each recorded operation, all the nodes that count for it."""
         if self._operations is None:
-            nothing = Timed()
-            sums = self._operations = [nothing] * len(self.step.operations)
-            for node, number in zip(self.graph.nodes, _schedule(self.graph).order, strict=True):
-                timed = self.entries[number].timed
-                is_alone = sums[node.op] is nothing and node.times == 1
-                sums[node.op] = timed if is_alone else sums[node.op].plus(timed, node.times)
+            numbers: list[tuple[int, ...]] = [()] * len(self.step.operations)
+            kinds, _, order, _ = _schedule(self.graph)
+            for node, number in zip(self.graph.nodes, order, strict=True):
+                numbers[node.op] += (number,)
+            sums = dict.fromkeys(numbers, Timed())
+            for alike in sums:
+                for number in alike:
+                    sums[alike] = sums[alike].plus(self.entries[number].timed, kinds[number].times)
+            self._operations = [sums[alike] for alike in numbers]
         return self._operations
 
 
