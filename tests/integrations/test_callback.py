@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from lightning_jobs import FILES, Net, fit, loader, operations, run_folders, runs, tracked
 from lightning_jobs import store as store
 from optracker import Observer, OpTrackerCallback, OpTrackerError, get_device, load_trace, predict
-from optracker.integrations.lightning.schedule import MAX_KEPT_STEPS
+from optracker.integrations.steps.schedule import MAX_KEPT_STEPS
 from optracker.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("store")

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from optracker.integrations.lightning import step_clock
-from optracker.integrations.lightning.mix import level_of
 from optracker.integrations.lightning.step_clock import StepClock
+from optracker.integrations.steps.mix import level_of
 
 
 class Run:

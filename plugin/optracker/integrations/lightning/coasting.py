@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optracker.integrations.lightning.batches import elements_of
+from optracker.integrations.steps.batches import elements_of
 
 # The loader is timed in these steps: all of the first, then a few in each period.
 _FIRST_STEPS = 200

@@ -8,17 +8,17 @@ from typing import Any
 from optracker.capture.observers import Observer
 from optracker.capture.session import Session, profiler_is_running
 from optracker.integrations.lightning import trainer_state
-from optracker.integrations.lightning.batches import batch_size_of, elements_of
 from optracker.integrations.lightning.coasting import Coast
-from optracker.integrations.lightning.kept_steps import KeptSteps, Tracked
 from optracker.integrations.lightning.loader_clock import LoaderClock
-from optracker.integrations.lightning.mix import Mix, level_of
-from optracker.integrations.lightning.schedule import StepSchedule
 from optracker.integrations.lightning.step_clock import StepClock
 from optracker.integrations.lightning.strategies import live_strategy_facts
 from optracker.integrations.lightning.taps import Taps
 from optracker.integrations.lightning.validation import ValidationTracker
 from optracker.integrations.publishing import describe, forgiving
+from optracker.integrations.steps.batches import batch_size_of, elements_of
+from optracker.integrations.steps.kept_steps import KeptSteps, Tracked
+from optracker.integrations.steps.mix import Mix, level_of
+from optracker.integrations.steps.schedule import StepSchedule
 from optracker.settings import Settings
 from optracker.trace import Trace
 

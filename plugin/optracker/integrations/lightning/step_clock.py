@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from optracker.capture.inspection import synchronize
-from optracker.integrations.lightning.mix import shares
+from optracker.integrations.steps.mix import shares
 
 _MAX_BATCHES = 2000
 _FIRST_STEPS = 50

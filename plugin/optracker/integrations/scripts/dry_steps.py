@@ -8,9 +8,9 @@ import torch
 from optracker.capture.fake.tensor import tensors_of
 from optracker.capture.session import Session
 from optracker.errors import OpTrackerError
-from optracker.integrations.lightning.batches import batch_size_of
 from optracker.integrations.scripts.pretend import Intent
 from optracker.integrations.scripts.pretend.loaders import Feed
+from optracker.integrations.steps.batches import batch_size_of
 from optracker.trace import Listing, Trace
 
 _SPARSE = "Sparse gradients were traced as dense ones, so time and memory are overstated."

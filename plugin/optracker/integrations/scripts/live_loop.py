@@ -20,14 +20,14 @@ from torch.utils.hooks import RemovableHandle
 
 from optracker.capture.session import Session, profiler_is_running
 from optracker.errors import warn
-from optracker.integrations.lightning.batches import batch_size_of, elements_of
-from optracker.integrations.lightning.kept_steps import KeptSteps, Tracked
-from optracker.integrations.lightning.mix import Mix, level_of
-from optracker.integrations.lightning.schedule import StepSchedule
 from optracker.integrations.mlflow.runs import Destination
 from optracker.integrations.publishing import Publisher, describe
 from optracker.integrations.scripts import factory
 from optracker.integrations.scripts.rhythm import Rhythm, has_weights
+from optracker.integrations.steps.batches import batch_size_of, elements_of
+from optracker.integrations.steps.kept_steps import KeptSteps, Tracked
+from optracker.integrations.steps.mix import Mix, level_of
+from optracker.integrations.steps.schedule import StepSchedule
 from optracker.settings import Settings
 from optracker.trace import Step, Trace
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from optracker.integrations.lightning.mix import Mix, level_of, redundant, shares
+from optracker.integrations.steps.mix import Mix, level_of, redundant, shares
 from optracker.trace import Step
 
 _NOTABLE_GROWTH = 0.03
