@@ -149,10 +149,14 @@ def _print_attention_order(rows: Sequence[Scored]) -> None:
 
 def print_tables(scored: Sequence[Scored]) -> None:
     suites = _grouped(scored, _suite)
-    _print_unseen("Suite, source left out", suites)
+    usual = [s for s in scored if "AMD" not in s.row.gpu and s.row.suite != "roberta_lightning"]
+    _print_unseen("Suite, source left out", suites | {"NVIDIA, torch 1.12 or later": usual})
     _print_others(suites)
     in_detail = (each for each in scored if each.row.source in ("milabench", "timm"))
     _print_unseen("Recipe, source left out", _grouped(in_detail, _recipe))
+    as_traced = [each for each in suites["timm_train"] if each.row.family != "tresnet"]
+    error = _error(as_traced, lambda s: s.by_family.ms)
+    print(f"timm's training without TResNet, which has changed since, family left out: {error}")
     _print_attention_order(suites["llama_bf16"])
     worst = max(scored, key=lambda each: each.by_source.unmodelled_share)
     share = worst.by_source.unmodelled_share

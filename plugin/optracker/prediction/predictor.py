@@ -238,7 +238,7 @@ class _Predictor:
     def _spread(self, anchored: Anchored | None, totals: Totals, **times_ms: float) -> float:
         def of_model(gpu: Device, totals: Totals) -> float:
             target = target_of(gpu, self._options.torch_version)
-            return spread(target, self._fitted, totals, **times_ms)
+            return spread(target, self._fitted, totals, gpus=self._options.gpus, **times_ms)
 
         if not (run_time_ms := times_ms["run_time_ms"]):
             return 0.0

@@ -11,6 +11,8 @@ from optracker.prediction.totals import Totals
 _UNMODELLED_SPREAD = math.log(3)
 _COMMUNICATION_SPREAD = math.log(1.5)
 UNMODELLED_SETTING_SPREAD = math.log(2)
+# Published runs on several GPUs are off by this much more than the single ones that set the rest.
+_SEVERAL_GPUS_SPREAD = math.log(1.2)
 
 
 def spread(
@@ -18,6 +20,7 @@ def spread(
     fitted: Coefficients,
     totals: Totals,
     *,
+    gpus: int,
     run_time_ms: float,
     idle_ms: float,
     exposed_ms: float,
@@ -34,6 +37,7 @@ def spread(
     of_kernels = kernel_spread(target, fitted, {GROUPED: grouped, KERNELS: device - grouped})
     return math.hypot(
         of_kernels + host * host_spread(fitted),
+        _SEVERAL_GPUS_SPREAD * device * (gpus > 1),
         _UNMODELLED_SPREAD * sum(totals.unmodelled_ms.values()) / run_time_ms,
         _COMMUNICATION_SPREAD * exposed_ms / run_time_ms,
     )
