@@ -1,4 +1,5 @@
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).resolve().parents[1]
+
+QUICK_START = ROOT / "tests" / "quick_start"
+runpy.run_path(str(QUICK_START / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, (str(QUICK_START), os.environ.get("PYTHONPATH")))
+)
 
 
 @pytest.fixture(autouse=True)
