@@ -71,4 +71,5 @@ if __name__ == "__main__":
     fit("ddp", [])
     fit("ddp", [OpTrackerCallback(targets=["L4"])])
     torch.distributed.barrier()
-    outlast_a_step()
+    if hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"):
+        outlast_a_step()

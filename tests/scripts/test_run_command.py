@@ -131,7 +131,8 @@ def test_a_frameworks_loop_is_predicted_for_its_mix_of_batches(loop, store, monk
     torch.testing.assert_close(torch.load("weights"), plain, rtol=0, atol=0)
     trace = load_trace("out/trace.json.gz")
     linears = [op for op in trace.operations if op.name == "aten::linear"]
-    assert {(op.module, op.inputs[0].shape[1]) for op in linears} == {("0", n) for n in lengths}
+    assert {op.inputs[0].shape[1] for op in linears} == set(lengths)
+    assert all(op.module in ("0", "model.0") for op in linears)  # if other tests left a model
     step = predict(trace, "T4")
     # Forward, and the weight's gradient. The first step is not seen.
     assert step.model_flops == pytest.approx(2 * 2 * 8 * 8 * fmean(lengths), rel=0.1)

@@ -9,6 +9,7 @@ import json
 import time
 
 import torch
+from torch import distributed
 
 # A collective may wait for a rank that waits for us, and two that end out of turn look unfinished.
 _LIMIT_S = 1.0
@@ -16,15 +17,18 @@ _POLL_S = 0.001
 
 
 def wait_for_collectives() -> None:
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return
+    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
+    if dump is None:  # an older torch cannot say, but its threads get a turn
+        time.sleep(10 * _POLL_S)
+        return
     deadline_s = time.monotonic() + _LIMIT_S
-    while _is_busy() and time.monotonic() < deadline_s:
+    while _is_busy(dump(includeCollectives=False)) and time.monotonic() < deadline_s:
         time.sleep(_POLL_S)
 
 
-def _is_busy() -> bool:
-    """By gloo's flight recorder, where torch has one. NCCL has another, and is not at risk."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", lambda **_: "{}")
-    groups = json.loads(dump(includeCollectives=False)).get("pg_status", {}).values()
+def _is_busy(flight_record: bytes) -> bool:
+    """The record is gloo's alone. NCCL keeps another."""
+    groups = json.loads(flight_record).get("pg_status", {}).values()
     return any(g["last_completed_collective"] != g["last_enqueued_collective"] for g in groups)

@@ -366,6 +366,8 @@ class FitTracker:
             self._session.hint("forward")
         elif action == "save_checkpoint" and self._place:
             return self._paused(run)
+        elif action.endswith(".on_save_checkpoint"):  # all that Lightning 2.4 shows of saving
+            self.tell(self._session.pause)
         return run
 
     @contextmanager
