@@ -10,7 +10,7 @@ import pytest
 SOURCE = Path(__file__).resolve().parents[1] / "plugin" / "optracker"
 
 LAYERS = [
-    {"errors", "files"},
+    {"errors", "files", "imports"},
     {"parsing"},
     {"what_ifs"},
     {"trace"},
@@ -18,6 +18,7 @@ LAYERS = [
     {"settings", "overrides"},
     {"costs"},
     {"capture"},
+    {"dryrun"},
     {"prediction"},
     {"calibration"},
     {"analysis"},
@@ -47,13 +48,20 @@ def faults(path, source):
         if library == "optracker":
             if RANK.get(other, len(LAYERS)) > RANK[package]:
                 yield f"{path}: {other} comes after {package}"
-            if other == "capture" and package not in OUTER | {"capture"}:
-                yield f"{path}: only integrations and cli import capture"
+            if other == "capture" and package not in OUTER | {"capture", "dryrun"}:
+                yield f"{path}: only dry runs, integrations and cli import capture"
         if library in FRAMEWORKS and package not in OUTER | {"overrides"}:
             yield f"{path}: only integrations and cli know {library}"
-        if library == "torch" and package not in ("capture", "calibration", "integrations"):
+        if library == "torch" and package not in (
+            "capture",
+            "dryrun",
+            "calibration",
+            "integrations",
+        ):
             yield f"{path}: imports torch"
-    if not Path(path).as_posix().startswith(("capture/", "integrations/scripts/")) and any(
+    if not Path(path).as_posix().startswith(
+        ("capture/", "dryrun/", "integrations/scripts/")
+    ) and any(
         name.startswith("torch.") and "._" in name and "__" not in name
         for name in [*imports(source), *attributes(source)]
     ):

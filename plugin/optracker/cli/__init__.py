@@ -1,6 +1,7 @@
 """The `optracker` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import atexit
 import os
 import sys
 from collections.abc import Sequence
@@ -45,6 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # As after `| head`. Python flushes once more at exit, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
+    finally:
+        if argv is None and (guard := sys.modules.get("optracker.dryrun.guard.sandbox")):
+            atexit.register(guard.seal_this_process)  # the last to be registered runs first
     return status
 
 

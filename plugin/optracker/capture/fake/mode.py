@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from optracker.capture.fake.guesses import pass_guess_on
 from optracker.capture.fake.shapes import DependsOnValues, describe, output_layouts
 from optracker.capture.fake.storages import Record, Storages
-from optracker.capture.fake.switches import math_attention_allowed, ranges_passing_by
+from optracker.capture.fake.switches import ranges_passing_by
 from optracker.capture.fake.tensor import (
     Layout,
     adopted,
@@ -28,7 +28,6 @@ from optracker.capture.fake.values import (
     running_modes,
     value_needed,
 )
-from optracker.errors import OpTrackerError
 
 # Code branches on indices and masks, ones among them, far more than on other floats.
 MOST_KNOWN_FLOATS = 2**16
@@ -44,6 +43,7 @@ class FakeMode(TorchDispatchMode):
     Attributes:
         computes_data: Whether data that is in memory already may be worked on, at any size.
         is_after_backward: Whether a loop has finished a batch, and has not begun the next.
+        calls: How many operators it has been asked to run.
         calls_without_values: Those that could not be computed while it stepped aside.
     """
 
@@ -51,7 +51,7 @@ class FakeMode(TorchDispatchMode):
         super().__init__()
         self.assumptions = Assumptions()
         self.computes_data = self.is_after_backward = False
-        self.calls_without_values = 0
+        self.calls = self.calls_without_values = 0
         self._is_aside, self._is_recording = False, True
         self._data: set[int] = set()  # addresses
         self.storages = Storages()
@@ -60,10 +60,7 @@ class FakeMode(TorchDispatchMode):
         self._on_exit = ExitStack()
 
     def __enter__(self) -> "FakeMode":
-        if running_modes:
-            raise OpTrackerError("Another dry run is going on. A process runs one at a time.")
         self._on_exit.enter_context(ranges_passing_by())
-        self._on_exit.enter_context(math_attention_allowed())
         running_modes.append(self)
         super().__enter__()
         return self
@@ -115,6 +112,7 @@ class FakeMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         traits = traits_of(func)
+        self.calls += 1
         if traits.is_composite:  # it arrives whole only under inference_mode
             super().__enter__()
             try:

@@ -100,7 +100,8 @@ class DryTensor(torch.Tensor):
         """Lightning pickles hyperparameters, and a DataLoader's workers their batches."""
         if has_values(self):  # as a plain tensor, since it may be a script's cache of its data
             return self._plain("pickling").__reduce_ex__(protocol)
-        return hollow, (layout_of(self),)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return unpickled, (*layout_of(self), self.requires_grad, is_parameter)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
@@ -140,6 +141,13 @@ def hollow(layout: Layout) -> DryTensor:
     )
     mark_unknown(tensor)
     return tensor
+
+
+def unpickled(shape: Any, strides: Any, dtype: Any, requires_grad: bool, is_parameter: bool) -> Any:
+    tensor = hollow(Layout(shape, strides, dtype))
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
 
 
 def adopted(tensor: torch.Tensor) -> DryTensor:

@@ -14,11 +14,11 @@ from hydra.utils import get_object, instantiate
 from lightning_utilities.core.apply_func import apply_to_collection
 from omegaconf import DictConfig
 
+from optracker.dryrun.shims.loaders import check_batch_size
 from optracker.errors import OpTrackerError, did_you_mean
 from optracker.files import working_folder
 from optracker.integrations.hydra.configs import compose_config, plain, settings_of
 from optracker.integrations.lightning.packages import lightning_classes
-from optracker.integrations.scripts.pretend.loaders import check_batch_size
 from optracker.integrations.steps.batches import batch_size_of
 
 _VALUE_TYPES = {int: (int,), float: (int, float), bool: (bool,)}

@@ -1,23 +1,21 @@
 """Run a real Trainer on tensors without memory, for just long enough to trace a step."""
 
 import copy
-import logging
-import signal
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 
 from optracker.capture.fake import forget_data, with_unknown_weights
+from optracker.dryrun.intent import Intent
+from optracker.dryrun.runner import pretending, run_dry
+from optracker.dryrun.shims.compiler import uncompiled
 from optracker.errors import OpTrackerError
 from optracker.integrations.lightning.dry_hooks import follow
 from optracker.integrations.lightning.packages import installed_packages
-from optracker.integrations.scripts.dry_steps import DrySteps, Traced
-from optracker.integrations.scripts.pretend import Intent, pretending
-from optracker.integrations.scripts.pretend.compiler import uncompiled
+from optracker.integrations.scripts.dry_steps import DrySteps
 from optracker.trace import Listing, Trace
 
 # What the module sees as the length of the run, for schedulers that ask the Trainer.
@@ -29,24 +27,39 @@ def trace_step(
     make_batch: Callable[[], Any],
     stage: str,
     *,
-    trainer_arguments: Mapping[str, Any] | None = None,
+    trainer_arguments: Callable[[], Mapping[str, Any]] = dict,
     listing: Listing | None = None,
 ) -> Trace:
-    """`trainer_arguments` are those that shape a step, such as accumulation and the strategy."""
-    installed_packages()  # imported out here, so that no tensor of theirs is a fake one
-    intent = Intent()
+    """`trainer_arguments` makes those that shape a step, such as accumulation and the strategy."""
+    package = installed_packages()[
+        0
+    ]  # imported out here, so that no tensor of theirs is a fake one
+    job = partial(_trace, make_module, make_batch, stage, trainer_arguments, listing)
+    with import_module(f"{package.__name__}.utilities.seed").isolate_rng(include_cuda=False):
+        return run_dry(job)
+
+
+def _trace(
+    make_module: Callable[[], Any],
+    make_batch: Callable[[], Any],
+    stage: str,
+    trainer_arguments: Callable[[], Mapping[str, Any]],
+    listing: Listing | None,
+    intent: Intent,
+) -> Trace:
     mode, steps = intent.mode, DrySteps(intent, listing)
-    with _undisturbed(), pretending(intent):
+    with pretending(intent):
         module = uncompiled(make_module(), intent)
         lightning = _package_of(module)
         module = with_unknown_weights(module, mode.storages)
         batch = make_batch()
         forget_data(batch, mode.storages)
-        trainer = _trainer(lightning, trainer_arguments or {})
+        trainer = _trainer(lightning, trainer_arguments())
         follow(trainer, intent, steps)
         batches = _Repeated(batch, _APPARENT_STEPS * trainer.accumulate_grad_batches)
         try:
-            _run(trainer, module, batches, stage)
+            with steps.ending():
+                _run(trainer, module, batches, stage)
         except RuntimeError as error:
             if mode.has_sparse_gradients and "sparse" in str(error).lower():
                 raise OpTrackerError(
@@ -75,25 +88,6 @@ def _package_of(module: object) -> Any:
     )
 
 
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Keep Lightning's remarks on our Trainer from the user, and leave the random state as is."""
-    package = installed_packages()[0].__name__
-    isolate_rng = import_module(f"{package}.utilities.seed").isolate_rng
-    disabled_up_to = logging.root.manager.disable
-    logging.disable(max(logging.INFO, disabled_up_to))
-    try:
-        with (
-            warnings.catch_warnings(),
-            isolate_rng(include_cuda=False),
-            torch.inference_mode(False),
-        ):
-            warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning(\.|_fabric|$)")
-            yield
-    finally:
-        logging.disable(disabled_up_to)
-
-
 def _trainer(lightning: Any, arguments: Mapping[str, Any]) -> Any:
     try:
         return lightning.Trainer(
@@ -120,28 +114,15 @@ def _run(trainer: Any, module: Any, batches: "_Repeated", stage: str) -> None:
     if type(module).configure_optimizers is base.configure_optimizers:
         vars(module).setdefault("configure_optimizers", lambda: None)
     module.configure_callbacks = list  # they would save or log tensors that have no values
-    with _passing_signals_on(trainer), suppress(Traced):
+    try:
         if stage == "train":
             trainer.fit(module, batches)
         else:
             trainer.predict(module, batches, return_predictions=False)
-
-
-@contextmanager
-def _passing_signals_on(trainer: Any) -> Iterator[None]:
-    """A Trainer takes SIGTERM as a request to end its run, and exits Python on Ctrl-C."""
-    on_interrupt = signal.getsignal(signal.SIGINT)
-    try:
-        yield
     except SystemExit as leaving:
-        if not isinstance(leaving.__context__, KeyboardInterrupt):
-            raise
-        signal.signal(signal.SIGINT, on_interrupt)
-        raise leaving.__context__ from None
-    finally:
-        # Lightning has called the user's own handler already, if there is one.
-        if trainer.received_sigterm and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.raise_signal(signal.SIGTERM)
+        if isinstance(leaving.__context__, KeyboardInterrupt):  # a Trainer exits Python on Ctrl-C
+            raise leaving.__context__ from None
+        raise
 
 
 class _Repeated:

@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
+from optracker.dryrun.intent import Intent
 from optracker.integrations.lightning import trainer_state
 from optracker.integrations.scripts.dry_steps import DrySteps, Traced
-from optracker.integrations.scripts.pretend import Intent
 
 _NO_UPDATE = "an optimizer that does not update in every batch"
 _MOST_EPOCHS = 8

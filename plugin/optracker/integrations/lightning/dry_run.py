@@ -30,6 +30,9 @@ def dry_run(
 ) -> Trace:
     """Trace one steady step on tensors that take no memory, so the model may be of any size.
 
+    The two functions and the step run on a thread of their own, and can change no file: what they
+    write goes to a scratch folder, which is discarded.
+
     Example:
         >>> trace = dry_run(lambda: LitLlama(config), lambda: torch.randint(32_000, (8, 4096)))
         >>> predict(trace, "H100", precision="bf16-mixed").fits
@@ -59,15 +62,13 @@ def trace_workload(
     check_arguments("trainer", installed_packages()[0].Trainer, trainer)
     if trainer.get("accumulate_grad_batches", 1) < 1:
         raise OpTrackerError("trainer.accumulate_grad_batches: expected a whole number from 1 up.")
-    arguments = instantiate(
-        {k: trainer[k] for k in _SHAPING_A_STEP if k in trainer}, _convert_="all"
-    )
+    arguments = {key: trainer[key] for key in _SHAPING_A_STEP if key in trainer}
     workload.check_batch_size()
     trace = trace_step(
         workload.make_module,
         partial(workload.make_batch, batch_size),
         stage,
-        trainer_arguments=arguments,
+        trainer_arguments=partial(instantiate, arguments, _convert_="all"),
         listing=workload.settings.listing,
     )
     length = _planned_length(workload, trace) if stage == "train" else {}

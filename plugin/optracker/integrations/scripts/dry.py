@@ -1,23 +1,23 @@
 """A dry run of a script."""
 
-import gc
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from optracker.capture.live.lines import is_users
+from optracker.dryrun.callers import is_own_code
+from optracker.dryrun.guard import remarks
+from optracker.dryrun.intent import Intent
+from optracker.dryrun.patches import Patches
+from optracker.dryrun.runner import pretending, run_dry
 from optracker.errors import OpTrackerError
 from optracker.integrations.scripts.dry_loop import DryLoop
-from optracker.integrations.scripts.dry_steps import DrySteps, Traced
+from optracker.integrations.scripts.dry_steps import DrySteps
 from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
 from optracker.integrations.scripts.options import Options, read_options
-from optracker.integrations.scripts.pretend import Intent, pretending
-from optracker.integrations.scripts.pretend.patches import Patches
 from optracker.integrations.scripts.progress import progress
 from optracker.prediction import check_options
 from optracker.settings import Settings
@@ -25,7 +25,6 @@ from optracker.trace import Trace
 
 GROUPS = ("optracker", "trainer", "logger")
 
-_LIGHTNING = r"(pytorch_)?lightning(\.|_fabric|$)"
 _LAUNCHED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
@@ -46,30 +45,48 @@ def dry_run_script(
 def trace_script(script: str, arguments: Sequence[str], options: Options) -> tuple[Trace, Settings]:
     settings = options.settings()
     check_options(settings.main_device(), **settings.what_ifs)
-    intent = Intent(settings, options.trainer)
-    with _own_process_state(script), progress(f"running {script}") as report:
-        steps = DrySteps(intent, settings.listing, report)
-        try:
-            with pretending(intent):
-                _run(script, arguments, intent, steps)
-                trace = steps.trace()
-        except Exception as error:
-            if (ours := _our_error(error)) is not None:
-                raise ours from None
-            print_traceback(error)
-            if isinstance(error, KeyError) and str(error).strip("'") in _LAUNCHED:
-                print(
-                    "optracker: to start it as torchrun would, set optracker.gpus.", file=sys.stderr
-                )
-            raise SystemExit(1) from None
-    settings = options.settings(intent.coded_settings)
+    coded: list[Settings | None] = []
+
+    def job(intent: Intent) -> Trace:
+        intent.trainer_overrides = options.trainer
+        with _own_process_state(script, _variables(intent)):
+            trace = _trace(script, arguments, intent, DrySteps(intent, settings.listing, report))
+        coded.append(intent.coded_settings)
+        return trace
+
+    script_path(script)
+    with progress(f"running {script}") as report:
+        trace = run_dry(job, settings)
+    settings = options.settings(*coded)
     return replace(trace, listing=settings.listing), settings
+
+
+def _trace(script: str, arguments: Sequence[str], intent: Intent, steps: DrySteps) -> Trace:
+    """An error leaves without its traceback, which would keep the script's objects alive."""
+    failure: BaseException
+    try:
+        with pretending(intent):
+            _run(script, arguments, intent, steps)
+            return steps.trace()
+    except OpTrackerError as error:
+        failure = OpTrackerError(*error.args)
+    except SystemExit as leaving:
+        failure = SystemExit(leaving.code)
+    except Exception as error:
+        print_traceback(error)
+        hints = remarks.failed_programs(intent.sandbox.failed_programs)
+        if isinstance(error, KeyError) and str(error).strip("'") in _LAUNCHED:
+            hints.append("To start it as torchrun would, set optracker.gpus.")
+        for hint in hints:
+            print(f"optracker: {hint}", file=sys.stderr)
+        failure = SystemExit(1)
+    raise failure
 
 
 def _run(script: str, arguments: Sequence[str], intent: Intent, steps: DrySteps) -> None:
     loop = DryLoop(intent, steps)
     intent.mode.computes_data = True
-    with closing(Patches()) as patches, closing(Patches()) as loop_patches:
+    with Patches() as loop_patches, ExitStack() as cleanup:
 
         def follow_trainer(trainer: Any) -> None:
             from optracker.integrations.lightning.dry_hooks import follow
@@ -79,12 +96,8 @@ def _run(script: str, arguments: Sequence[str], intent: Intent, steps: DrySteps)
 
         intent.on_fit = follow_trainer
         loop.install(loop_patches)
-        patches.set_variables(HYDRA_FULL_ERROR="1")  # or Hydra would print our errors as faults
-        if intent.settings.gpus is not None:
-            values = "0", "0", str(intent.settings.gpus), str(intent.visible_gpus)
-            patches.set_variables(**dict(zip(_LAUNCHED, values, strict=True)))
-        patches.callback(steps.discard)
-        with suppress(Traced):
+        cleanup.callback(steps.discard)
+        with steps.ending():
             try:
                 run_as_main(script, arguments)
             except SystemExit as leaving:
@@ -104,31 +117,37 @@ def _run(script: str, arguments: Sequence[str], intent: Intent, steps: DrySteps)
         )
 
 
-def _our_error(error: BaseException | None) -> OpTrackerError | None:
-    """Hydra's `instantiate`, for one, wraps it in an error of its own."""
-    while error is not None and not isinstance(error, OpTrackerError):
-        error = error.__cause__
-    return error
+def _variables(intent: Intent) -> dict[str, str]:
+    """What the script, and the programs that it starts, find in the environment."""
+    variables = {
+        "HYDRA_FULL_ERROR": "1",  # or Hydra would print our errors as faults
+        "WANDB_MODE": "disabled",
+        "WANDB_ERROR_REPORTING": "false",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        **dict.fromkeys(("TMPDIR", "JOBLIB_TEMP_FOLDER"), intent.sandbox.overlay.temporary),
+    }
+    if intent.settings.gpus is not None:
+        values = "0", "0", str(intent.settings.gpus), str(intent.visible_gpus)
+        variables.update(zip(_LAUNCHED, values, strict=True))
+    return variables
 
 
 @contextmanager
-def _own_process_state(script: str) -> Iterator[None]:
+def _own_process_state(script: str, variables: Mapping[str, str]) -> Iterator[None]:
     """The script's process would end with it. Ours goes on, to write files where it started."""
     folder, modules = str(script_path(script).resolve().parent), dict(sys.modules)
-    argv, path, cwd, environment = sys.argv, list(sys.path), Path.cwd(), dict(os.environ)
-    gc.freeze()  # so that the search for the model meets only what the script has made
+    argv, path, environment = sys.argv, list(sys.path), dict(os.environ)
+    streams = sys.stdout, sys.stderr
+    os.environ.update(variables)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=_LIGHTNING)  # about the CPU that we give it
-            warnings.filterwarnings("ignore", "This DataLoader will create")
             yield
     finally:
-        gc.unfreeze()
         sys.argv, sys.path[:], sys.modules["__main__"] = argv, path, modules["__main__"]
-        os.chdir(cwd)
+        sys.stdout, sys.stderr = streams
         os.environ.clear()
         os.environ.update(environment)
         for name in sys.modules.keys() - modules.keys():
             file = str(vars(sys.modules[name]).get("__file__")) if sys.modules[name] else ""
-            if file.startswith(folder + os.sep) and "-packages" not in file and is_users(file):
+            if file.startswith(folder + os.sep) and is_own_code(file):
                 del sys.modules[name]

@@ -10,10 +10,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 
 from optracker.capture.fake.tensor import hollow, layout_of, tensors_of
+from optracker.dryrun.intent import Intent
+from optracker.dryrun.patches import Patches
+from optracker.dryrun.threads import in_dry_run
 from optracker.errors import OpTrackerError
 from optracker.integrations.scripts.dry_steps import DrySteps
-from optracker.integrations.scripts.pretend import Intent
-from optracker.integrations.scripts.pretend.patches import Patches
 from optracker.integrations.scripts.rhythm import Rhythm, has_weights
 
 _PATIENCE = 12  # steps, within which every optimizer has updated
@@ -113,6 +114,8 @@ class DryLoop:
         self._steps.session.resume() if is_on else self._steps.session.pause()
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not in_dry_run():  # torch's hook is one for the whole process
+            return
         self.rhythm.note_update(optimizer)
         if self._steps.is_recording and not self._is_recorded:  # fewer batches than the step before
             self._steps.discard()

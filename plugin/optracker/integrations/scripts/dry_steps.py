@@ -1,15 +1,16 @@
 """The steps that a dry run traces: a typical batch and, if the loader's sizes vary, the largest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from optracker.capture.fake.tensor import tensors_of
 from optracker.capture.session import Session
+from optracker.dryrun.intent import Intent
+from optracker.dryrun.shims.loaders import Feed
 from optracker.errors import OpTrackerError
-from optracker.integrations.scripts.pretend import Intent
-from optracker.integrations.scripts.pretend.loaders import Feed
 from optracker.integrations.steps.batches import batch_size_of
 from optracker.trace import Listing, Trace
 
@@ -100,8 +101,22 @@ class DrySteps:
         self.session.stop()
         self._leave_if_done()
 
+    @contextmanager
+    def ending(self) -> Iterator[None]:
+        """Around the job. Once it is traced, it does not matter how its cleanup ends."""
+        try:
+            yield
+        except (Traced, SystemExit, Exception):
+            if not self._is_done:
+                raise
+
+    @property
+    def _is_done(self) -> bool:
+        wanted = 2 if any(feed.varies for feed in self._feeds) else 1
+        return self.session is not None and len(self.session.steps) >= wanted
+
     def _leave_if_done(self) -> None:
-        if self.session and len(self.session.steps) > any(feed.varies for feed in self._feeds):
+        if self._is_done:
             raise Traced
 
     def discard(self) -> None:

@@ -10,9 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from optracker.errors import warn
+from optracker.imports import on_import
 from optracker.integrations.mlflow.runs import Destination
 from optracker.integrations.scripts import factory
-from optracker.integrations.scripts.imports import on_import
 from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
 from optracker.integrations.scripts.options import Options
 from optracker.prediction import check_options
@@ -53,11 +53,11 @@ def _following(settings: Settings) -> Iterator[_Outcome]:
     loops: list[LiveLoop] = []
     outcome, status, undo = _Outcome(), "FAILED", ExitStack()
 
-    def follow(torch: Any) -> None:
+    def follow(_: str) -> None:
         from optracker.integrations.scripts.live_loop import LiveLoop
 
         loops.append(LiveLoop(settings, chosen_destination))
-        start = torch.multiprocessing.start_processes
+        start = sys.modules["torch.multiprocessing"].start_processes
 
         def start_processes(fn: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
             outcome.has_trained = True  # or the worker says so
@@ -73,7 +73,7 @@ def _following(settings: Settings) -> Iterator[_Outcome]:
 
     try:
         # torch is the script's to import, after it has set the variables that torch reads.
-        with undo, on_import({"torch": follow} if settings.enabled else {}):
+        with undo, on_import(["torch"] if settings.enabled else [], follow):
             yield outcome
         status = "FINISHED"
     except SystemExit as leaving:

@@ -1,0 +1,48 @@
+"""Telling whose code is calling: the user's own, or an installed package's."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from optracker.capture.fake.values import calling_frame
+from optracker.capture.live.lines import is_users
+
+_FRAMEWORKS = {"accelerate", "bitsandbytes", "deepspeed", "peft", "torchao", "transformers"}
+
+
+def is_own_code(file: str) -> bool:
+    """Whether a file is the user's own, and belongs to no installed package."""
+    return is_users(file) and "-packages" not in file
+
+
+def asked_by_script() -> bool:
+    return is_own_code(calling_frame().f_code.co_filename)
+
+
+def asked_for_script() -> bool:
+    """Whether the caller chooses the job's device, as the script does, or a helper of timm.
+
+    Frameworks, and packages while they are imported, would load kernels for a GPU.
+    """
+    frame = calling_frame()
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if "-packages" not in frame.f_code.co_filename:
+        return asked_by_script()
+    if package in _FRAMEWORKS or not is_users(frame.f_code.co_filename):
+        return False
+    return not any(f.f_code.co_filename.startswith("<frozen importlib") for f in frames())
+
+
+def is_importing_a_package() -> bool:
+    """Whether the innermost running module is an installed one, and not the user's own."""
+    modules = (f.f_code.co_filename for f in frames() if f.f_code.co_name == "<module>")
+    innermost = next(modules, None)
+    return innermost is not None and not is_own_code(innermost)
+
+
+def frames() -> Iterator[FrameType]:
+    """This thread's frames, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,10 @@
+"""What a dry run pretends, a file for each library. Nothing here runs in a live step."""
+
+from importlib import import_module
+
+_LIBRARIES = """
+    accelerate bitsandbytes compiler cuda distributed fabric flex_attention hub lightning loaders
+    native_files peft tensor_files trackers transformers transformers_trainer vision
+"""
+for _library in _LIBRARIES.split():
+    import_module(f"{__name__}.{_library}")

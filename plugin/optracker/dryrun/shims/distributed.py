@@ -1,0 +1,183 @@
+"""torch.distributed, as rank 0 of a job whose other ranks never start and get nothing sent."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from optracker.dryrun.callers import asked_for_script
+from optracker.dryrun.intent import Intent
+from optracker.dryrun.patches import Patches, named_arguments
+from optracker.dryrun.shims.compiler import inner_names
+from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.shims.sharding import (
+    OFFLOAD,
+    materialize,
+    read_dtypes,
+    read_fsdp,
+    selected,
+)
+
+_COLLECTIVES = """
+    all_reduce reduce broadcast all_gather all_gather_into_tensor reduce_scatter gather scatter
+    reduce_scatter_tensor all_to_all all_to_all_single
+"""
+_OWN_COLLECTIVES = "The script's own calls of torch.distributed take no time in this prediction."
+_TENSOR_PARALLEL = ("tp", "tensor_parallel", "tensor", "model")
+_NOT_MODELLED = {"pp": "pipeline", "cp": "context", "ep": "expert"}
+
+
+class Mesh:
+    """A DeviceMesh. Its tensor-parallel side has the size 1, so that the model stays whole."""
+
+    device_type = "cuda"
+
+    def __init__(self, intent: Intent, shape: Sequence[int], names: Sequence[str] = ()) -> None:
+        self._intent, self.mesh_dim_names, self.ndim = intent, tuple(names), len(shape)
+        sizes = list(shape)
+        for at, name in enumerate(names):
+            if sizes[at] > 1 and name in _TENSOR_PARALLEL:
+                intent.what_ifs["tensor_parallel"], sizes[at] = sizes[at], 1
+            elif sizes[at] > 1 and name in _NOT_MODELLED:
+                intent.unmodelled.append(f"{_NOT_MODELLED[name]} parallelism")
+        self.shape = tuple(sizes)
+
+    def __getitem__(self, names: str | tuple[str, ...]) -> "Mesh":
+        names = (names,) if isinstance(names, str) else names
+        return Mesh(self._intent, [self.size(self.mesh_dim_names.index(n)) for n in names], names)
+
+    def size(self, mesh_dim: int | None = None) -> int:
+        return math.prod(self.shape) if mesh_dim is None else self.shape[mesh_dim]
+
+    def get_rank(self, *_: Any, **__: Any) -> int:
+        return 0
+
+    get_local_rank = get_rank
+
+    def get_group(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+class Replica(Module):
+    """What DistributedDataParallel and its kin become: a wrapper that only passes calls on."""
+
+    module: Module
+    named_modules = inner_names
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        inner = self._modules["module"]
+        return inner if name == "module" else getattr(inner, name)
+
+    def no_sync(self) -> Any:
+        return nullcontext()
+
+    def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.utils.clip_grad_norm_(self.parameters(), *args, **kwargs)
+
+
+def _become_replica(wrapper: Any, module: Module) -> None:
+    wrapper.__class__ = Replica
+    Module.__init__(wrapper)
+    wrapper._modules["module"] = module
+
+
+@shim("torch.distributed")
+def _process_group(dist: Any, patches: Patches, intent: Intent) -> None:
+    @patches.wrap(dist, "init_process_group")
+    def _(_: Any, *__: Any, world_size: int = -1, **___: Any) -> None:
+        intent.facts["world_size"] = world_size if world_size > 0 else intent.world_size
+
+    @patches.wrap(dist, "is_initialized")
+    def _(original: Any) -> Any:
+        return "world_size" in intent.facts if asked_for_script() else original()
+
+    @patches.wrap(dist, *_COLLECTIVES.split())
+    def _(*_: Any, **__: Any) -> Any:
+        intent.notes.append(_OWN_COLLECTIVES)
+        return SimpleNamespace(wait=lambda: True)
+
+    @patches.wrap(dist, "all_gather_object")
+    def _(_: Any, object_list: list[Any], obj: Any, *__: Any, **___: Any) -> None:
+        object_list[:] = [obj] * len(object_list)
+
+    patches.wrap(dist, "get_world_size")(lambda *_, **__: intent.world_size)
+    patches.answer(dist, "get_rank get_node_local_rank", 0)
+    patches.answer(dist, "get_backend", "nccl")
+    patches.answer(dist, "barrier broadcast_object_list new_group destroy_process_group")
+    patches.wrap(torch.multiprocessing, "spawn")(lambda _, fn, args=(), *__, **___: fn(0, *args))
+
+    @patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__")
+    def _(_: Any, self: Any, module: Module, *__: Any, **___: Any) -> None:
+        _become_replica(self, module)
+
+    @patches.wrap(torch.nn.DataParallel, "__init__")
+    def _(_: Any, self: Any, module: Module, *__: Any, **___: Any) -> None:
+        intent.unmodelled += ["DataParallel"] * (intent.world_size > 1)
+        _become_replica(self, module)
+
+
+@shim("torch.distributed.device_mesh")
+def _device_mesh(module: Any, patches: Patches, intent: Intent) -> None:
+    @patches.wrap(module, "init_device_mesh", aliases=True)
+    def _(_: Any, device_type: str, mesh_shape: Any, mesh_dim_names: Any = None, **__: Any) -> Mesh:
+        intent.facts["world_size"] = math.prod(mesh_shape)
+        return Mesh(intent, mesh_shape, mesh_dim_names or ())
+
+
+@shim("torch.distributed.fsdp")
+def _fsdp(fsdp: Any, patches: Patches, intent: Intent) -> None:
+    @patches.wrap(fsdp.FullyShardedDataParallel, "__init__")
+    def _(_: Any, self: Any, module: Module, **options: Any) -> None:
+        read_fsdp(intent, materialize(module), options)
+        intent.choose("sharded_modules", [module])
+        _become_replica(self, module)
+
+    @patches.wrap(fsdp, "fully_shard", aliases=True)
+    def _(_: Any, module: Any, mesh: Any = None, **options: Any) -> Any:
+        strategy = "zero2" if options.get("reshard_after_forward") is False else "fsdp"
+        if mesh is not None and mesh.ndim == 2:
+            strategy = "hsdp"
+        # The first block decides: the last one and the root often keep their weights.
+        intent.facts.setdefault("strategy", strategy)
+        intent.choose("sharded_modules", module if isinstance(module, list) else [module])
+        read_dtypes(intent, options.get("mp_policy"))
+        if isinstance(options.get("offload_policy"), fsdp.CPUOffloadPolicy):
+            intent.unmodelled.append(OFFLOAD)
+        return module
+
+
+@shim("torch.distributed.tensor.parallel")
+def _tensor_parallel(parallel: Any, patches: Patches, intent: Intent) -> None:
+    @patches.wrap(parallel, "parallelize_module", aliases=True)
+    def _(_: Any, module: Module, device_mesh: Any = None, *__: Any, **___: Any) -> Module:
+        if device_mesh is not None and device_mesh.size() > 1:
+            intent.what_ifs["tensor_parallel"] = device_mesh.size()
+        return module
+
+
+@shim("torch.distributed.algorithms._checkpoint.checkpoint_wrapper")
+def _checkpointing(wrappers: Any, patches: Patches, intent: Intent) -> None:
+    @patches.wrap(wrappers, "checkpoint_wrapper", aliases=True)
+    def _(_: Any, module: Module, *__: Any, context_fn: Any = None, **___: Any) -> Module:
+        intent.checkpoint([module])
+        if context_fn is not None:  # a policy that keeps some results
+            intent.what_ifs["checkpointing"] = "selective"
+        return module
+
+    @patches.wrap(wrappers, "apply_activation_checkpointing", aliases=True)
+    def _(original: Any, model: Module, *args: Any, **kwargs: Any) -> None:
+        given = named_arguments(original, model, *args, **kwargs)
+        if given["auto_wrap_policy"] is None:
+            chosen = [m for m in model.modules() if m is not model and given["check_fn"](m)]
+        else:
+            chosen = selected(model, given["auto_wrap_policy"])
+        intent.checkpoint(chosen)
+        for module in chosen:
+            given["checkpoint_wrapper_fn"](module)

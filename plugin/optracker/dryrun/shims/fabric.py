@@ -1,0 +1,43 @@
+"""Lightning Fabric, of either package: on one CPU, and with nothing that logs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optracker.dryrun.intent import Intent
+from optracker.dryrun.patches import Patches
+from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.shims.strategies import Hardware, keep_arguments
+
+
+@shim("lightning.fabric", "lightning_fabric")
+def _fabric(package: Any, patches: Patches, intent: Intent) -> None:
+    keep_arguments(package, patches)
+    fabric_class = package.Fabric
+
+    @patches.wrap(fabric_class, "__init__")
+    def _(original: Any, self: Any, **given: Any) -> None:
+        self._hardware = hardware = Hardware(package, given, intent)
+        hardware.start()
+        original(self, **given | hardware.arguments)
+
+    @patches.wrap(fabric_class, "setup", "setup_module")
+    def _(original: Any, self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self, self._hardware.take(module), *args, **kwargs)
+
+    @patches.wrap(fabric_class, "load", "load_raw")
+    def _(original: Any, self: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """A real checkpoint may be sharded, quantized or elsewhere. Only the job's own is read."""
+        is_own = Path(path).is_file() and intent.sandbox.overlay.find(str(path)).is_upper
+        return intent.unrecorded(original, self, path, *args, **kwargs) if is_own else {}
+
+    patches.wrap(fabric_class, "save")(intent.unrecorded)
+    patches.answer(fabric_class, "log log_dict")
+    for logger in (package.loggers.CSVLogger, package.loggers.TensorBoardLogger):
+        patches.answer(logger, "log_hyperparams log_metrics log_graph save finalize")
+
+
+@shim("lightning.fabric.utilities.load", "lightning_fabric.utilities.load")
+def _lazy_load(module: Any, patches: Patches, intent: Intent) -> None:
+    patches.wrap(module, "_lazy_load", aliases=True)(lambda _, filename: torch.load(filename))

@@ -1,0 +1,110 @@
+"""Lightning's Trainer, of either package: on one CPU, and with nothing that logs."""
+
+from functools import cache
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+from optracker.dryrun.intent import Intent
+from optracker.dryrun.patches import Patches
+from optracker.dryrun.shims.compiler import uncompiled
+from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.shims.strategies import Hardware, keep_arguments
+from optracker.dryrun.shims.trackers import Inert
+
+_QUIET = {
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+    "barebones": False,
+    "detect_anomaly": False,
+    "profiler": None,
+    "max_time": None,
+    "sync_batchnorm": False,
+    "num_sanity_val_steps": 0,
+}
+_FROM_STRATEGY = {
+    "num_devices": "num_processes",
+    "distributed_sampler_kwargs": "distributed_sampler_kwargs",
+}
+_UNMODELLED = ("sync_batchnorm", "deterministic", "detect_anomaly")
+# They save, show or stop, or would ask a GPU. The others may do tensor work in a step.
+_DROPPED = """
+    Checkpoint ProgressBar ModelSummary EarlyStopping DeviceStatsMonitor ThroughputMonitor Timer
+    BatchSizeFinder LearningRateFinder LearningRateMonitor SaveConfigCallback OpTrackerCallback
+"""
+
+
+@shim("lightning.pytorch", "pytorch_lightning")
+def _trainer(package: Any, patches: Patches, intent: Intent) -> None:
+    keep_arguments(package, patches)
+    trainer_class = package.Trainer
+    dummy_logger = _silent(import_module(f"{package.__name__}.loggers.logger").DummyLogger)
+
+    @patches.wrap(trainer_class, "__init__")
+    def _(original: Any, self: Any, **given: Any) -> None:
+        given |= intent.trainer_overrides
+        self._hardware = hardware = Hardware(package, given, intent)
+        intent.unmodelled += [name for name in _UNMODELLED if given.get(name)]
+        if given.get("max_time"):
+            intent.notes.append("The Trainer's max_time is left out of the run's length.")
+        kept = {"callbacks": _harmless(given.get("callbacks"), intent), "logger": dummy_logger()}
+        original(self, **given | hardware.arguments | _QUIET | kept)
+
+    @patches.wrap(trainer_class, "fit")
+    def _(original: Any, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        model = uncompiled(model, intent)
+        self._hardware.start()
+        model._device_mesh = getattr(self.strategy, "device_mesh", None)
+        patches.wrap(model, "configure_callbacks")(lambda own: _harmless(own(), intent))
+        self.callbacks, self.loggers = _harmless(self.callbacks, intent), [dummy_logger()]
+        if intent.on_fit is not None:
+            intent.on_fit(self)
+        return original(self, model, *args[:3], **kwargs | {"ckpt_path": None})
+
+    @patches.wrap(trainer_class, "predict")
+    def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._hardware.start()
+        return original(self, *args, **kwargs)
+
+    patches.answer(trainer_class, "validate test", [{}])
+    patches.wrap(trainer_class, "save_checkpoint")(intent.unrecorded)
+    for name, own in _FROM_STRATEGY.items():
+        patches.compute(trainer_class, name, attrgetter(f"strategy.{own}"))
+    patches.answer(import_module(f"{package.__name__}.tuner").Tuner, "scale_batch_size")
+
+
+@shim("lightning.pytorch", "pytorch_lightning", is_guard=True)
+def _loggers(package: Any, patches: Patches, intent: Intent) -> None:
+    dummy_logger = _silent(import_module(f"{package.__name__}.loggers.logger").DummyLogger)
+    for name in ("CSV", "Comet", "MLFlow", "Neptune", "TensorBoard", "Wandb"):
+        if (logger := getattr(package.loggers, f"{name}Logger", None)) is not None:
+            patches.wrap(logger, "__init__")(
+                lambda _, self, *__, **___: _become(self, dummy_logger)
+            )
+
+
+@cache
+def _silent(dummy_logger: Any) -> type:
+    class SilentLogger(dummy_logger):  # type: ignore[misc]
+        def __getattr__(self, name: str) -> Any:
+            return getattr(Inert(), name)  # Lightning's has dunders too, which mislead OmegaConf
+
+    return SilentLogger
+
+
+def _become(logger: Any, kind: type) -> None:
+    logger.__class__ = kind
+    logger.__init__()
+
+
+def _harmless(callbacks: Any, intent: Intent) -> list[Any]:
+    callbacks = callbacks or []
+    kept = []
+    for callback in callbacks if hasattr(callbacks, "__iter__") else [callbacks]:
+        kinds = {kind.__name__ for kind in type(callback).__mro__}
+        if "OpTrackerCallback" in kinds:
+            intent.coded_settings = callback._coded
+        if kinds.isdisjoint(_DROPPED.split()):
+            kept.append(callback)
+    return kept

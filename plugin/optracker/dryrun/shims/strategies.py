@@ -1,0 +1,195 @@
+"""What Lightning's Trainer and Fabric share: their choice of devices, strategy and precision."""
+
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from optracker.capture.inspection import dtype_name
+from optracker.dryrun.intent import Intent
+from optracker.dryrun.patches import Patches, named_arguments
+from optracker.dryrun.shims.bitsandbytes import quantize
+from optracker.dryrun.shims.distributed import Mesh
+from optracker.dryrun.shims.sharding import (
+    materialize,
+    read_deepspeed,
+    read_fsdp,
+    selected,
+)
+from optracker.errors import OpTrackerError, did_you_mean
+from optracker.parsing import PRECISIONS
+from optracker.what_ifs import WhatIfs
+
+_TRUE = {"bfloat16": "bf16-true", "float16": "16-true", "float32": "32-true"}
+_NEED_PACKAGES = ("BitsandbytesPrecision", "TransformerEnginePrecision")
+_TRANSFORMER_ENGINE = {"transformer-engine": "bf16-true", "transformer-engine-float16": "16-true"}
+
+
+def keep_arguments(package: Any, patches: Patches) -> None:
+    """These classes need packages that only a GPU machine has. They get no further than this."""
+
+    def keep(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        self.given = SimpleNamespace(**named_arguments(original, self, *args, **kwargs))
+
+    plugins = [getattr(package.plugins, name) for name in _NEED_PACKAGES]
+    for kind in (package.strategies.DeepSpeedStrategy, *plugins):
+        patches.wrap(kind, "__init__")(keep)
+
+
+class Hardware:
+    """Reads what a Trainer or a Fabric was asked for, and gives it one CPU in its place.
+
+    Attributes:
+        arguments: Those that replace the job's own.
+    """
+
+    def __init__(self, package: Any, given: dict[str, Any], intent: Intent) -> None:
+        self.package, self._intent = package, intent
+        self._model: Module = Module()
+        self._quantization: Any = None
+        self._what_ifs: dict[str, Any] = {}
+        self._asked = self._strategy(given.get("strategy", "auto"))
+        plugins = given.get("plugins") or []
+        plugins = list(plugins) if isinstance(plugins, list | tuple) else [plugins]
+        self._precision = self._read_precision(given.get("precision"), plugins)
+        self._nodes = _count("num_nodes", given.get("num_nodes", 1))
+        self._devices = _devices(given.get("devices", "auto"), intent)
+        self._world_size = self._devices * self._nodes
+        self._stand_in = self._single_device()
+        self.arguments = {
+            "accelerator": "cpu",
+            "devices": 1,
+            "num_nodes": 1,
+            "strategy": self._stand_in,
+            "precision": None,
+            "plugins": [self._precision_plugin()],
+        }
+
+    def start(self) -> None:
+        """The job's processes would start now."""
+        intent = self._intent
+        intent.facts |= {"world_size": self._world_size, "nodes": self._nodes}
+        intent.what_ifs |= self._what_ifs
+        if self._precision != "32-true":
+            intent.facts["precision"] = self._precision
+        if self._is("ModelParallelStrategy"):
+            sizes = self._asked._data_parallel_size, self._asked._tensor_parallel_size
+            automatic = self._nodes, self._devices
+            shape = [
+                a if size == "auto" else size for size, a in zip(sizes, automatic, strict=True)
+            ]
+            if shape[0] * shape[1] != self._world_size:
+                raise OpTrackerError(
+                    f"ModelParallelStrategy: {shape[0]} data-parallel times {shape[1]} "
+                    f"tensor-parallel ranks are not the {self._world_size} GPUs of the job. "
+                    f"Set optracker.gpus={shape[0] * shape[1]}, or change the sizes."
+                )
+            self._stand_in.device_mesh = Mesh(intent, shape, ("data_parallel", "tensor_parallel"))
+        self._stand_in.distributed_sampler_kwargs = {"num_replicas": intent.ranks, "rank": 0}
+
+    def take(self, model: Module) -> Module:
+        """Note how the strategy would wrap the finished model."""
+        asked, intent, self._model = self._asked, self._intent, model
+        intent.is_set_up = True
+        if hasattr(asked, "_parallelize_fn"):
+            model = asked._parallelize_fn(model, self._stand_in.device_mesh)
+        materialize(model)
+        if (given := self._quantization) is not None:
+            kind = "int8" if given.mode.startswith("int8") else "nf4"
+            quantize(intent, model, kind, None, given.ignore_modules or ())
+        if self._is("FSDPStrategy"):
+            keywords = getattr(asked, "_fsdp_kwargs", None) or asked.kwargs
+            read_fsdp(intent, model, vars(asked) | keywords)
+            policy = asked._activation_checkpointing_kwargs
+            intent.checkpoint(selected(model, policy.get("auto_wrap_policy")))
+            intent.checkpoint(filter(policy.get("check_fn", lambda _: False), model.modules()))
+        elif self._is("DeepSpeedStrategy"):
+            read_deepspeed(intent, asked.given.config or _deepspeed_config(asked.given))
+        elif asked and not self._is("DDPStrategy", "SingleDeviceStrategy", "ModelParallelStrategy"):
+            intent.unmodelled.append(type(asked).__name__)
+        if getattr(asked, "_ddp_comm_hook", None) is not None:
+            intent.unmodelled.append("ddp_comm_hook")
+        return model
+
+    def _is(self, *kinds: str) -> bool:
+        return isinstance(self._asked, tuple(getattr(self.package.strategies, k) for k in kinds))
+
+    def _strategy(self, strategy: Any) -> Any:
+        if not isinstance(strategy, str):
+            return strategy
+        strategies, name = self.package.strategies, strategy.lower()
+        registry = getattr(strategies, "StrategyRegistry", None) or strategies.STRATEGY_REGISTRY
+        if name not in (*registry, "auto"):
+            hint = did_you_mean(name, registry)
+            raise OpTrackerError(f'strategy: Lightning has no "{strategy}".{hint}')
+        return None if name == "auto" or name.startswith(("ddp", "single")) else registry.get(name)
+
+    def _read_precision(self, precision: Any, plugins: list[Any]) -> str:
+        kinds = self.package.plugins
+        plugins = [*plugins, getattr(self._asked, "_precision_plugin", None)]
+        plugin = next((p for p in plugins if isinstance(p, kinds.Precision)), None)
+        if isinstance(plugin, kinds.BitsandbytesPrecision):
+            self._quantization = plugin.given
+            return _TRUE[dtype_name(plugin.given.dtype or torch.bfloat16)]
+        if isinstance(plugin, kinds.TransformerEnginePrecision):
+            self._what_ifs["fp8"] = "tensorwise"
+            return _TRUE[dtype_name(plugin.given.weights_dtype)]
+        if precision in _TRANSFORMER_ENGINE:
+            self._what_ifs["fp8"] = "tensorwise"
+            return _TRANSFORMER_ENGINE[precision]
+        if plugin is not None and "lightning" not in type(plugin).__module__:
+            self._intent.unmodelled.append(type(plugin).__name__)
+        return WhatIfs(precision=getattr(plugin, "precision", precision)).precision or "32-true"
+
+    def _precision_plugin(self) -> Any:
+        kinds = self.package.plugins
+        if PRECISIONS[self._precision][1] is None and self._precision != "32-true":
+            is_double = self._precision == "64-true"
+            return kinds.DoublePrecision() if is_double else kinds.HalfPrecision(self._precision)
+        plugin = kinds.Precision()
+        plugin.precision = self._precision
+        if self._precision != "32-true":
+            plugin.forward_context = lambda: self._intent.autocast_for(self._model)
+        return plugin
+
+    def _single_device(self) -> Any:
+        """One that tells the job its own number of processes, and deals out the data by it."""
+        hardware = self
+        base: Any = import_module(f"{self.package.__name__}.strategies").SingleDeviceStrategy
+
+        class StandIn(base):  # type: ignore[misc]
+            world_size = property(lambda _: hardware._world_size, lambda *_: None)
+            is_distributed = hardware._world_size > 1
+            num_nodes = property(lambda _: hardware._nodes, lambda *_: None)
+            num_processes = hardware._devices
+            distributed_sampler_kwargs = None
+
+            def setup(self, trainer: Any) -> None:
+                hardware.take(self.model)
+                super().setup(trainer)
+
+        return StandIn("cpu")
+
+
+def _deepspeed_config(given: Any) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": given.stage if given.zero_optimization else 0}
+    if given.offload_optimizer or given.offload_parameters:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    return {"zero_optimization": zero}
+
+
+def _devices(devices: Any, intent: Intent) -> int:
+    if str(devices).strip() in ("auto", "-1"):
+        return intent.visible_gpus
+    if isinstance(devices, str) and "," in devices:
+        devices = [index for index in devices.split(",") if index.strip()]
+    is_list = hasattr(devices, "__len__") and not isinstance(devices, str)
+    return _count("devices", len(devices) if is_list else devices)
+
+
+def _count(name: str, value: Any) -> int:
+    if not str(value).strip().isdecimal() or not 1 <= int(value) <= 2**20:
+        raise OpTrackerError(f"{name}: expected a whole number from 1 to 1,048,576, not {value!r}.")
+    return int(value)
