@@ -193,8 +193,8 @@ def test_a_large_memory_map_is_not_copied(capsys):
 def test_the_frameworks_own_saving():
     Path("llama").mkdir()
     Path("llama/config.json").write_text(
-        '{"model_type": "llama", "hidden_size": 64, "intermediate_size": 64, "vocab_size": 99,'
-        '"num_hidden_layers": 1, "num_attention_heads": 2}'
+        '{"model_type": "llama", "hidden_size": 512, "intermediate_size": 512, "vocab_size": 999,'
+        '"num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": true}'
     )
 
     harmless(
@@ -209,9 +209,11 @@ def test_the_frameworks_own_saving():
         peft.get_peft_model(decoder, peft.LoraConfig()).save_pretrained("adapter")
         assert os.path.isfile("adapter/adapter_model.safetensors")
         accelerator = accelerate.Accelerator()
-        accelerator.prepare(nn.Linear(2, 2))
+        accelerator.prepare(decoder, model, optimizer)
+        step()
+        accelerator.save(model.state_dict(), "plain", safe_serialization=True)
         accelerator.save_state("state")
-        accelerator.save_model(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), "state/final")
+        accelerator.save_model(decoder, "state/final")
         shutil.rmtree("state")
         fabric = lightning.Fabric()
         fabric.save("fabric.tmp", {"model": model, "epoch": 3})

@@ -59,7 +59,8 @@ def test_the_hugging_face_trainer(llama):
     attention = calls(trace, "aten::scaled_dot_product_attention")
     assert [(op.inputs[3], op.inputs[5]) for op in attention] == [(None, True)] * 2
     assert not any(op.autocast for op in trace.operations)
-    assert trace.notes == ()
+    (note,) = trace.notes
+    assert note.endswith("before/model.safetensors, before/config.json).")
     assert written() == ["llama/config.json"]
 
 

@@ -20,6 +20,7 @@ from optracker.dryrun.patches import Function, Patches
 from optracker.dryrun.shims.native_files import for_reading, for_writing
 from optracker.dryrun.shims.registry import shim
 
+_UNMAPPED = 1 << 62
 _SHAPES = (
     "optracker.shapes"  # in a safetensors file's metadata: those of its tensors without values
 )
@@ -46,7 +47,15 @@ def _torch_files(_torch: Any, patches: Patches, intent: Intent) -> None:
 
 
 @shim("torch")
-def _resuming(_torch: Any, patches: Patches, intent: Intent) -> None:
+def _checkpoints(_torch: Any, patches: Patches, intent: Intent) -> None:
+    @patches.wrap(torch.UntypedStorage, "data_ptr")
+    def _(original: Function, storage: Any) -> Any:
+        """Libraries find tied weights by their addresses. No memory lies at a made-up one."""
+        try:
+            return original(storage)
+        except RuntimeError:
+            return storage._cdata | _UNMAPPED
+
     @patches.wrap(torch.optim.Optimizer, "load_state_dict")
     def _(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """A dry run changes no tensor from outside, and Adam must count its steps in one."""
@@ -76,7 +85,7 @@ def _safetensors(module: Any, patches: Patches, intent: Intent) -> None:
             loaded = original(filename)  # it maps the file
         return _without_weights(loaded)
 
-    # Every tensor without values has the same address, which is how it tells tied weights.
+    # It compares where tied weights begin and end in memory, which ours lack.
     patches.wrap(module, "_remove_duplicate_names")(lambda *_, **__: {})
 
 

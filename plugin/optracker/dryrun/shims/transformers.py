@@ -23,7 +23,7 @@ def _models(module: Any, patches: Patches, intent: Intent) -> None:
 
     @patches.wrap(base, "save_pretrained")
     def _(_: Any, model: Any, save_directory: Any, *__: Any, **___: Any) -> None:
-        """The real one tells tied weights by their addresses, which ours lack."""
+        """The real one also converts and shards the weights, which have no values here."""
         from safetensors.torch import save_file
 
         model.config.save_pretrained(save_directory)
