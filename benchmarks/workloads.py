@@ -120,7 +120,7 @@ def trace_of(workload: Workload, cache: Path) -> Trace:
         from timings import steps
 
         jobs = (step.job for step in steps.read_steps())
-        return steps.trace_of(next(j for j in jobs if j.traced.name == workload.model), cache)
+        return steps.trace_of(next(j for j in jobs if j.traced.name == workload.model))
     path = cache_path(workload, cache)
     if path.exists():
         return load_trace(path)

@@ -1,4 +1,4 @@
-"""The steps that we timed ourselves. Each folder here is one machine.
+"""The steps that we timed ourselves. Each folder with a steps.csv is one machine.
 
 PYTHONPATH=benchmarks python -m timings.steps MACHINE_FOLDER RESULTS...   # writes its steps.csv
 """
@@ -63,8 +63,9 @@ def _value(cell: str) -> Any:
         return cell or None
 
 
-def trace_of(job: Job, cache: Path) -> Trace:
-    path = cache / f"own-{job.traced.name}.json.gz"
+def trace_of(job: Job) -> Trace:
+    """The traces are kept, since a later version of a library may build another model."""
+    path = Path(__file__).with_name("traces") / f"{job.traced.name}.json.gz"
     if not path.exists():
         dry_trace(job).save(path)
     return load_trace(path)

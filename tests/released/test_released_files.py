@@ -1,7 +1,8 @@
 """What users stored with a release opens, whole, in every later one.
 
 Each folder here was written by that release, and must never be edited or made again. The job was a
-Linear(64, 128), a ReLU and a Linear(128, 10) on batches of 32. The device file's timing is made up.
+Linear(64, 128), a ReLU and a Linear(128, 10) on batches of 32, from 0.2.0 on with validation
+and a worker. The device file's timing is made up.
 """
 
 import json
