@@ -256,12 +256,12 @@ def _run_rows(name: str, workload: Workload, repeats: int, folder: Path) -> Iter
         OpTrackerCallback(every_n_steps=3, output_dir=folder),
     )
     answers_ms = []
-    deliver = callback._deliver
-    callback._deliver = lambda *arguments: answers_ms.append(time_ms(lambda: deliver(*arguments)))
-    # MLflow is another process's work while training runs, and after it no step waits for it.
+    for name in ("_answer", "_close"):
+        hook = getattr(callback, name)
+        setattr(callback, name, lambda *a, hook=hook: answers_ms.append(time_ms(lambda: hook(*a))))
+    # The early answer is another process's work, and no step waits for MLflow.
     with (
-        mock.patch.object(publishing, "BackgroundUpload"),
-        mock.patch.object(publishing.Publisher, "poll"),
+        mock.patch.object(publishing, "EarlyAnswer"),
         mock.patch.object(publishing.Publisher, "_log", return_value=None),
         redirect_stdout(None),
     ):
@@ -277,7 +277,7 @@ def _run_rows(name: str, workload: Workload, repeats: int, folder: Path) -> Iter
         RUN_TARGETS[name],
         detail,
     )
-    yield Row("  the early answer, once", answers_ms[0] / 1e3, " s")
+    yield Row("  saving the trace, once", answers_ms[0] / 1e3, " s")
     yield Row("  the last, after training", answers_ms[-1] / 1e3, " s", None, f"{repeats} steps")
 
 

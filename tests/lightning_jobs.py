@@ -9,6 +9,7 @@ import shutil
 import socket
 import tempfile
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -67,6 +68,25 @@ def fit(ours, /, make_model=Net, data=loader, validation=None, **trainer_argumen
     arguments["callbacks"] = [*ours, *arguments.get("callbacks", [])]
     pl.Trainer(**arguments).fit(model, data(), validation and validation())
     return model
+
+
+def at_step(step, action):
+    """A model that calls `action` in this step."""
+
+    class Acting(Net):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == step:
+                action()
+            return self.loss(batch)
+
+    return Acting
+
+
+def wait_until(condition):
+    give_up_s = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < give_up_s
+        time.sleep(0.05)
 
 
 def same_weights(one, other):

@@ -1,8 +1,11 @@
 """Finding the files that users name, and writing ours whole."""
 
+import errno
 import os
 import sys
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -24,11 +27,30 @@ def find_file(typed: str | os.PathLike[str]) -> Path | None:
 
 def write_atomically(path: str | os.PathLike[str], content: bytes | str) -> None:
     """The final name never holds half of the content."""
-    target = Path(path)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
+    with partial_file(Path(path).parent, encoded(content)) as partial:
+        partial.replace(path)
+
+
+def encoded(content: bytes | str) -> bytes:
+    return content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
+
+
+@contextmanager
+def partial_file(folder: Path, content: bytes) -> Iterator[Path]:
+    """Gives a hidden file with this content. It is deleted afterwards, unless it was moved."""
+    partial = folder / f".{uuid.uuid4().hex}.partial"
     try:
-        partial.write_bytes(data)
-        partial.replace(target)
+        partial.write_bytes(content)
+        yield partial
     finally:
         partial.unlink(missing_ok=True)
+
+
+def place_new(partial: Path, path: Path) -> None:
+    """Gives a whole file its final name, or raises `FileExistsError` if that name is taken."""
+    try:
+        os.link(partial, path)
+    except OSError:  # The name is taken, or this file system has no hard links.
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
+        partial.rename(path)

@@ -25,7 +25,7 @@ from lightning_jobs import store as store
 from optracker import OpTrackerCallback, OpTrackerWarning, load_trace
 from optracker.capture.session import Session
 from optracker.cli import main
-from optracker.integrations import publishing
+from optracker.integrations import answer, publishing
 from optracker.integrations.hydra import job
 
 pytestmark = pytest.mark.usefixtures("store")
@@ -119,7 +119,7 @@ def test_a_fault_in_capture_stops_tracking_and_keeps_the_steps_before_it(monkeyp
 
 
 def test_a_fault_in_prediction_still_logs_the_trace(store, monkeypatch):
-    monkeypatch.setattr(publishing, "assess", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(answer, "assess", lambda *arguments: 1 / 0)
     tracked(warns="There are no predictions")
     assert artifacts(store, *runs(store)) == {"trace.json.gz"}
 

@@ -15,7 +15,7 @@ from lightning_jobs import store as store
 from optracker import OpTrackerCallback, OpTrackerError, load_trace
 from optracker.cli import main
 from optracker.integrations.mlflow import store as mlflow_store
-from optracker.integrations.mlflow.runs import download_trace
+from optracker.integrations.mlflow.runs import LoggedRun, compare_address, download_trace
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -162,7 +162,10 @@ def test_the_default_store_is_in_the_working_folder_whatever_its_name(name, tmp_
 
 
 def test_the_compare_address_is_on_the_server_without_its_password():
-    address = mlflow_store.compare_address("https://me:pw@ml.example/", ["1", "1"], ["a", "b"])
+    uri = "https://me:pw@ml.example/"
+    address = compare_address(
+        [LoggedRun(uri, "1", run, mlflow_store.ui_address(uri)) for run in "ab"]
+    )
     assert address == (
         "https://ml.example/#/compare-runs?runs=%5B%22a%22%2C%22b%22%5D&experiments=%5B%221%22%5D"
     )

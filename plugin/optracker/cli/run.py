@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from optracker.errors import OpTrackerError
+from optracker.errors.redaction import remember_overrides
 
 TAKES_SCRIPT = True
 
@@ -33,6 +34,7 @@ def add_overrides(parser: argparse.ArgumentParser, groups: str) -> None:
 
 
 def check_overrides(overrides: Sequence[str]) -> None:
+    remember_overrides(overrides)
     for word in overrides:
         if "=" not in word and not word.startswith("~"):
             raise OpTrackerError(

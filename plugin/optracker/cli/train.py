@@ -29,10 +29,12 @@ def run(args: argparse.Namespace) -> int:
     if args.cfg:
         from omegaconf import OmegaConf
 
+        from optracker.errors.redaction import redact_config
         from optracker.integrations.hydra.configs import compose_config
         from optracker.report import terminal
 
-        terminal.show(OmegaConf.to_yaml(compose_config(args.overrides, args.config_dir)).rstrip())
+        config = OmegaConf.to_container(compose_config(args.overrides, args.config_dir))
+        terminal.show(OmegaConf.to_yaml(redact_config(config)).rstrip())
         return 0
 
     from optracker.integrations.hydra.training import train

@@ -1,33 +1,36 @@
-"""What happens to a trace: files, then MLflow, then the summary. Faults are warnings."""
+"""What happens to a trace: it is saved, predicted, reported and logged. Faults are warnings."""
 
 import math
 import random
-import re
 import shlex
 import shutil
+import signal
 import tempfile
 import time
-import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from optracker.analysis import Assessment, assess
-from optracker.errors import OpTrackerError, warn
-from optracker.files import working_folder
-from optracker.integrations import run_folder
+from optracker.analysis import Assessment
+from optracker.errors import OpTrackerError, forgiving, warn
+from optracker.errors.redaction import public_uri
+from optracker.integrations.answer import Answer
+from optracker.integrations.early_answer import EarlyAnswer, News
 from optracker.integrations.folders import hydra_overrides
 from optracker.integrations.mlflow import store as mlflow_store
-from optracker.integrations.mlflow.background import BackgroundUpload
-from optracker.integrations.mlflow.runs import TRACE_FILE, Destination, LoggedRun
-from optracker.integrations.mlflow.uploading import RUNNING, Manifest, upload
-from optracker.report import logged, markdown, terminal, text, write_files
+from optracker.integrations.mlflow.manifest import KILLED, RUNNING
+from optracker.integrations.mlflow.runs import Destination, LoggedRun
+from optracker.integrations.mlflow.uploading import upload
+from optracker.integrations.ownership import TRACE_FILE, renaming_notes
+from optracker.integrations.signals import STOP_SIGNALS, deferred
+from optracker.report import terminal, text
 from optracker.settings import Settings
 from optracker.trace import Trace
 
-RUNS_FOLDER = "optracker_runs"
+__all__ = ["UPLOAD_LIMIT_S", "Published", "Publisher", "deferred_for_end", "forgiving", "publish"]
+
 UPLOAD_LIMIT_S = 9.0
 
 _WORTH_REPEATING = 0.03
@@ -36,7 +39,7 @@ _NOISE_MS = 1.0  # in the loader's time
 
 @dataclass
 class Published:
-    """What came of it. A part that failed is None."""
+    """What came of a trace. A part is None if it failed, or if another process worked it out."""
 
     assessment: Assessment | None = None
     folder: Path | None = None
@@ -53,11 +56,16 @@ def publish(
     return Publisher(settings, destination).finish(trace, status, extra_metrics)
 
 
+def deferred_for_end(status: str) -> AbstractContextManager[None]:
+    """SIGTERM waits for a run's end. So does Ctrl-C, if the run has been told to stop already."""
+    return deferred(STOP_SIGNALS if status == KILLED else [signal.SIGTERM])
+
+
 class Publisher:
-    """One run: maybe `begin`, while it is still training, and then `finish`.
+    """Publishes one run: maybe with `begin`, while it is still training, and then with `finish`.
 
     Args:
-        overrides: Those of the Hydra job. By default, this process's.
+        overrides: The Hydra job's overrides. By default, those of this process's job.
     """
 
     def __init__(
@@ -68,184 +76,148 @@ class Publisher:
         overrides: Sequence[str] | None = None,
     ) -> None:
         self.published = Published()
-        self._settings, self._destination, self._show = settings, destination, show
         overrides = hydra_overrides() if overrides is None else overrides
-        self._overrides = list(map(mlflow_store.without_credentials, overrides))
-        self._id = uuid.uuid4().hex
+        self._new_answer = partial(
+            Answer, settings, destination or Destination.default(), overrides
+        )
+        self._show = show
         self._trace: Trace | None = None
-        self._manifest: Manifest | None = None
-        self._staged: Path | None = None  # our own copy of the files, which MLflow gets
-        self._background: BackgroundUpload | None = None
-        self._shown: Assessment | None = None
+        self._answer: Answer | None = None
+        self._early: EarlyAnswer | None = None
+        self._shown_figures: tuple[list[float], list[float]] | None = None
+        self._said: set[str] = set()
 
-    @property
-    def is_uploading(self) -> bool:
-        return self._background is not None
+    def begin(self, trace: Trace) -> None:
+        """Saves the trace, and leaves the rest to another process."""
+        with deferred():
+            answer = self.save(trace, RUNNING)
+            if self.published.folder is not None:
+                with forgiving("There is no answer before the end"):
+                    self._early = EarlyAnswer(answer, UPLOAD_LIMIT_S, self._hear)
 
-    def begin(self, trace: Trace, upload_delay_s: float = 0.0) -> None:
-        """If `finish` comes within the delay, only that logs to MLflow."""
-        self._write(trace, RUNNING, {})
-        with forgiving("Nothing is logged to MLflow before the end"):
-            if self._staged and self._manifest:
-                copy = shutil.copytree(self._staged, _temporary_folder(), dirs_exist_ok=True)
-                uri = self._manifest.destination.tracking_uri
-                self._background = BackgroundUpload(copy, uri, UPLOAD_LIMIT_S, upload_delay_s)
-        self._summarise()
-
-    def poll(self) -> None:
-        """Say how the upload that `begin` started has ended, once it has."""
-        if self._background is not None and (outcome := self._background.outcome) is not None:
-            self._background = None
-            if isinstance(outcome, str):
-                self._show(f"optracker: {text.plain(outcome)}. It is tried again at the end.")
-            else:
-                self._show_run(outcome)
+    def save(self, trace: Trace, status: str) -> Answer:
+        """Writes the trace to the run's folder, unless this very trace is there already."""
+        with deferred():
+            if self._early is not None:
+                self._early.cancel()
+            answer = self._answer or self._new_answer(trace.facts.model or "model")
+            if trace is not self._trace:
+                answer.manifest = replace(answer.manifest, status=status)
+                answer.start_over(trace)
+                self._answer, self._trace, self.published.assessment = answer, trace, None
+                self._write(answer)
+            return answer
 
     def finish(
         self, trace: Trace, status: str, extra_metrics: Mapping[str, float] | None = None
     ) -> Published:
-        """With the very trace that `begin` got, nothing is worked out again."""
-        limit_s = UPLOAD_LIMIT_S - self._wait_for_background()
-        if trace is not self._trace:
-            self._write(trace, status, extra_metrics or {})
-        elif self._staged and self._manifest:
-            self._manifest = replace(self._manifest, status=status)
-            with forgiving("The run's folder does not say how it ended"):
-                self._manifest.save(self._staged)
-                self._install(self._staged)
-        with forgiving("Nothing was logged to MLflow"):
-            run = self._log(max(limit_s, UPLOAD_LIMIT_S / 3))
-            self._summarise()
-            if run is not None and self.published.run is None:
-                self._show_run(run)
-        self._summarise()
-        if self._staged is not None and self._staged != self.published.folder:
-            shutil.rmtree(self._staged, ignore_errors=True)
+        """Ctrl-C can interrupt this once the trace is saved. It may then be called again."""
+        with deferred_for_end(status):
+            answer = self.save(trace, status)
+            limit_s = UPLOAD_LIMIT_S - self._wait_for_early_answer(answer)
+            answer = self._answer or answer
+            answer.manifest = replace(answer.manifest, status=status)
+            if not answer.is_complete:
+                self.published.assessment = answer.predict(trace, extra_metrics or {})
+            with deferred():
+                self._write(answer)
+            self._summarise(answer)
+            with forgiving("Nothing was logged to MLflow"):
+                self._log(answer, max(limit_s, UPLOAD_LIMIT_S / 3))
         return self.published
 
-    def _write(self, trace: Trace, status: str, extra_metrics: Mapping[str, float]) -> None:
-        published, self._trace = self.published, trace
-        published.assessment = assessment = None
-        metrics, tags, description, files = {}, {}, "", []
-        with forgiving("The trace was not saved"):
-            self._staged = self._staged or _temporary_folder()
-            trace.save(self._staged / TRACE_FILE)
-            files.append(TRACE_FILE)
-        with forgiving("There are no predictions"):
-            published.assessment = assessment = assess(trace, self._settings)
-            metrics, tags = logged.metrics(assessment), logged.tags(assessment)
-            description = markdown.description(assessment)
-        if not (files and self._staged):
+    def _write(self, answer: Answer) -> None:
+        if TRACE_FILE not in answer.files:
             return
-        if assessment is not None:
-            with forgiving("The reports were not all written"):
-                files += [path.name for path in write_files(assessment, self._staged)]
-        with forgiving("This run cannot be logged to MLflow"):
-            destination = self._destination = self._destination or Destination.default()
-            name = " ".join([trace.facts.model or "model", *self._overrides])
-            name = name[:200] if self._overrides else f"{name}-{self._id[:6]}"
-            self._manifest = Manifest(
-                id=self._id,
-                revision=0 if self._manifest is None else self._manifest.revision + 1,
-                time_ms=time.time_ns() // 10**6,
-                destination=replace(destination, run_name=destination.run_name or name),
-                status=status,
-                files=files,
-                params=logged.params(self._settings, trace, assessment, self._overrides),
-                metrics={**metrics, **extra_metrics},
-                tags=tags,
-                description=description,
-            )
-            self._manifest.save(self._staged)
-        self._install(self._staged)
-
-    def _install(self, staged: Path) -> None:
-        folder = self.published.folder or self._new_folder()
         try:
-            if folder != staged:
-                run_folder.install(staged, folder, self._id)
+            answer.write()
         except (OSError, ValueError, NotImplementedError) as error:
             reason = getattr(error, "strerror", None) or error
-            warn(f'Cannot write "{folder}": {reason}. The files are in {staged} instead.')
-            folder = staged
-        self.published.folder = folder
+            problem = f'Cannot write "{answer.folder}": {reason}.'
+            if not _moved_to_temporary_folder(answer):
+                self._once(warn, problem)
+                return
+            warn(f"{problem} The files are in {answer.folder} instead.")
+        self.published.folder = answer.folder
 
-    def _new_folder(self) -> Path:
-        if self._settings.output_dir is not None:
-            return Path(self._settings.output_dir).expanduser().absolute()
-        model = self._trace and self._trace.facts.model
-        name = re.sub(r"[^\w-]", "_", f"{model or 'model'}-{self._id[:6]}")[-48:]
-        return working_folder() / RUNS_FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+    def _hear(self, news: News) -> None:
+        with forgiving("The early answer was not printed"):
+            if isinstance(news, str):
+                self._show(f"optracker: {text.plain(news)}. It is tried again at the end.")
+            elif isinstance(news, LoggedRun):
+                self._show_run(news)
+            elif news.is_complete and self._is_still_wanted(news):
+                self._answer = news
+                self._summarise(news)
 
-    def _wait_for_background(self) -> float:
-        """The seconds that it took."""
+    def _is_still_wanted(self, early: Answer) -> bool:
+        return self._answer is not None and early.manifest.revision > self._answer.manifest.revision
+
+    def _wait_for_early_answer(self, answer: Answer) -> float:
+        """Returns the seconds that it took."""
         start_s = time.monotonic()
-        if self._background is not None and self._manifest is not None:
-            uri = self._manifest.destination.tracking_uri
-            self._background.finish(mlflow_store.limit_for(uri, UPLOAD_LIMIT_S * 2 / 3))
-            self._background = None
+        if self._early is not None:
+            uri = answer.manifest.destination.tracking_uri
+            self._early.wait(mlflow_store.limit_for(uri, UPLOAD_LIMIT_S * 2 / 3))
+            self._early = None
         return time.monotonic() - start_s
 
-    def _log(self, limit_s: float) -> LoggedRun | None:
-        if self._staged is None or self._manifest is None:
-            return None
+    def _log(self, answer: Answer, limit_s: float) -> None:
+        if self.published.folder is None:
+            return
         user_state = random.getstate()  # MLflow's retries draw from it
         try:
-            return upload(self._staged, self._manifest, limit_s)
+            self._show_run(upload(answer.manifest, answer.files, answer.folder, limit_s))
         except OpTrackerError as error:
-            command = f"optracker upload {shlex.quote(str(self.published.folder))}"
-            warn(f"{error}. The files are on disk. To log them later, run: {command}")
-            return None
+            uri = answer.manifest.destination.tracking_uri
+            first = (
+                "" if public_uri(uri) == uri else "set MLFLOW_TRACKING_URI to the whole URI and "
+            )
+            command = f"optracker upload {shlex.quote(str(answer.folder))}"
+            warn(f"{error}. The files are on disk. To log them later, {first}run: {command}")
         finally:
             random.setstate(user_state)
 
-    def _summarise(self) -> None:
-        assessment, folder = self.published.assessment, self.published.folder
+    def _summarise(self, answer: Answer) -> None:
         with forgiving("The summary was not printed"):
-            if folder is not None and folder.is_relative_to(Path.cwd()):
-                folder = folder.relative_to(Path.cwd())
-            if assessment is None:
-                if folder is not None:
-                    self._show(f"optracker: the trace is in {text.plain(str(folder))}")
-            elif self._shown is None or _differ(self._shown, assessment):
-                self._shown = assessment
-                self._show(f"\n{terminal.summary(assessment, folder=folder)}")
+            place = text.plain(str(answer.shown_folder))
+            if answer.summary is None:
+                if self.published.folder is not None:
+                    self._show(f"optracker: the trace is in {place}")
+            elif self._shown_figures is None or _differ(self._shown_figures, answer.figures):
+                self._shown_figures = answer.figures
+                self._show(f"\n{answer.summary}")
+            for note in renaming_notes(answer.names, place):
+                self._once(self._show, note)
 
     def _show_run(self, run: LoggedRun) -> None:
         self.published.run = run
         hint = mlflow_store.viewing_hint(run.tracking_uri)
-        self._show(f"MLflow: {text.plain(run.report_address)}{hint}")
+        for line in (*run.renaming_notes, f"MLflow: {text.plain(run.report_address)}{hint}"):
+            self._once(self._show, line)
+
+    def _once(self, say: Callable[[str], None], message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            say(message)
 
 
-def _differ(old: Assessment, new: Assessment) -> bool:
-    """Whether a reader of the old summary would want the new one."""
-
-    def figures(assessment: Assessment) -> list[float]:
-        run, facts = assessment.headline, assessment.trace.facts
-        step = run.prediction
-        found = step.fed_step_ms, run.validation_ms, step.peak_memory_bytes, facts.batches_seen
-        return [figure or 0 for figure in (*found, run.steps, len(assessment.trace.notes))]
-
-    before, after = old.headline.prediction, new.headline.prediction
-    loaded = (before.run_time_ms, after.run_time_ms), (before.high_ms, after.high_ms)
-    return not (
-        all(map(partial(math.isclose, rel_tol=_WORTH_REPEATING), figures(old), figures(new)))
-        and all(math.isclose(*ms, rel_tol=_WORTH_REPEATING, abs_tol=_NOISE_MS) for ms in loaded)
-    )
-
-
-def _temporary_folder() -> Path:
-    return Path(tempfile.mkdtemp(prefix="optracker-"))
-
-
-@contextmanager
-def forgiving(consequence: str) -> Iterator[None]:
-    """Turn any fault into a warning."""
+def _moved_to_temporary_folder(answer: Answer) -> bool:
+    meant = answer.folder
     try:
-        yield
-    except Exception as error:
-        warn(f"{consequence}: {describe(error)}")
+        answer.folder = Path(tempfile.mkdtemp(prefix="optracker-"))
+        answer.write()
+    except OSError:
+        if answer.folder != meant:
+            shutil.rmtree(answer.folder, ignore_errors=True)
+        answer.folder = meant
+    return answer.folder != meant
 
 
-def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, OpTrackerError) else f"{type(error).__name__}: {error}"
+def _differ(old: tuple[list[float], list[float]], new: tuple[list[float], list[float]]) -> bool:
+    """Whether a reader of the old summary would want the new one."""
+    is_close = partial(math.isclose, rel_tol=_WORTH_REPEATING)
+    return not (
+        all(map(is_close, old[0], new[0]))
+        and all(map(partial(is_close, abs_tol=_NOISE_MS), old[1], new[1]))
+    )

@@ -10,6 +10,7 @@ from typing import Any
 from optracker.errors import OpTrackerError
 from optracker.files import write_atomically
 from optracker.trace import limits, schema
+from optracker.trace.collector import collector_paused
 from optracker.trace.contents import Contents
 from optracker.trace.facts_schema import FACTS
 from optracker.trace.limits import BadTrace, damaged, too_large
@@ -25,18 +26,26 @@ _WITH_A_PREDICTION = 3  # measured: the graphs of a summary take twice what the 
 _BYTES_PER_CALL = 200  # in a prediction, each time that it is made
 
 
-def write_contents(trace: Contents, path: str | os.PathLike[str]) -> None:
-    text = json.dumps(_to_document(trace), separators=(",", ":"), allow_nan=False).encode()
+def packed(trace: Contents) -> bytes:
+    """The content of the trace's file."""
+    with collector_paused():
+        text = json.dumps(_to_document(trace), separators=(",", ":"), allow_nan=False).encode()
     try:
         # A file that could not be read back would be found out only when the run is long gone.
         _check_size(len(text), _parsed_bytes(text))
         if sum(len(step.operations) for step in trace.records) > limits.MAX_OPERATIONS:
             raise too_large(f"{limits.MAX_OPERATIONS:,} operations")
-        target = Path(path).expanduser()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(target, gzip.compress(text, compresslevel=3, mtime=0))
     except BadTrace as problem:
         raise OpTrackerError(f"The trace was not saved: it {problem}") from None
+    return gzip.compress(text, compresslevel=3, mtime=0)
+
+
+def write_contents(trace: Contents, path: str | os.PathLike[str]) -> None:
+    content = packed(trace)
+    try:
+        target = Path(path).expanduser()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(target, content)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise OpTrackerError(f'Cannot write the trace to "{path}": {reason}.') from error

@@ -14,12 +14,15 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from optracker.errors import OpTrackerError, did_you_mean
+from optracker.errors.redaction import remember_config, remember_overrides
 from optracker.integrations.folders import config_folder
 from optracker.integrations.mlflow.runs import Destination
 from optracker.parsing import whole_number
 from optracker.settings import Settings
 
 CONFIG_NAME = "train"
+PARENTS_OVERRIDES = "OPTRACKER_TRAIN_OVERRIDES"
+"""Brings a job's overrides to DDP's children. Other users could read them on a command line."""
 
 # These keys are a constructor's arguments, or names of the user's choice, so no file lists them
 # all. They need no "+": what is built from them says which ones it does not know.
@@ -41,9 +44,12 @@ def compose_config(
 def composed(overrides: list[str]) -> DictConfig:
     """Inside a `hydra_session`."""
     try:
-        return compose(CONFIG_NAME, overrides)
+        config = compose(CONFIG_NAME, overrides)
     except UnicodeDecodeError as error:
         raise OpTrackerError(f"A config file is not UTF-8 ({error}). Save it as UTF-8.") from None
+    # Another key may refer to a secret, and then holds it under an innocent name.
+    remember_config(OmegaConf.to_container(config), "")
+    return config
 
 
 @contextmanager
@@ -58,6 +64,7 @@ def hydra_session() -> Iterator[None]:
 
 def completed(overrides: Sequence[str], config_dir: str | os.PathLike[str] | None) -> list[str]:
     """The user's overrides, as Hydra needs them."""
+    remember_overrides(overrides)
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     added = ["model=own"] if "model._target_" in keys and "model" not in keys else []
     if "trainer.max_epochs" in keys and keys.isdisjoint({"trainer", "trainer.max_steps"}):
@@ -94,6 +101,7 @@ def plain(config: DictConfig, key: str) -> dict[str, Any]:
         values = OmegaConf.to_container(section, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise OpTrackerError(_explanation(error)) from None
+    remember_config(values, key)
     return cast(dict[str, Any], values)
 
 

@@ -1,5 +1,6 @@
 """One job of `optracker train`."""
 
+import json
 import os
 import sys
 from collections.abc import Collection, Iterator
@@ -17,14 +18,14 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from optracker.analysis import assess
-from optracker.errors import OpTrackerError, warn
-from optracker.integrations.hydra.configs import destination_of, plain
+from optracker.errors import OpTrackerError, forgiving, warn
+from optracker.errors.redaction import redact, redact_override
+from optracker.integrations.hydra.configs import PARENTS_OVERRIDES, destination_of, plain
 from optracker.integrations.hydra.logger import impatient_logger
 from optracker.integrations.hydra.workload import Workload, check_arguments
 from optracker.integrations.lightning.callback import OpTrackerCallback
 from optracker.integrations.lightning.packages import installed_packages
 from optracker.integrations.mlflow.runs import Destination, LoggedRun, open_run
-from optracker.integrations.publishing import forgiving
 from optracker.report import logged
 from optracker.report.sweep import Job
 from optracker.settings import Settings
@@ -57,8 +58,8 @@ def job_name(config: DictConfig, swept_keys: Collection[str]) -> str:
     overrides = (override.lstrip("+") for override in hydra.overrides.task)
     keys = {*swept_keys, *(key.lstrip("+") for key in hydra.sweeper.get("params") or ())}
     keys -= {"logger.run_name"} if chosen else {"model", "model._target_"}
-    swept = [override for override in overrides if override.partition("=")[0] in keys]
-    return " ".join([str(chosen or model), *(o.removeprefix("optracker.") for o in swept)])
+    swept = [redact_override(o) for o in overrides if o.partition("=")[0] in keys]
+    return " ".join([redact(str(chosen or model)), *(o.removeprefix("optracker.") for o in swept)])
 
 
 def run_job(config: DictConfig, name: str) -> JobResult:
@@ -136,7 +137,8 @@ def _own_process_state() -> Iterator[None]:
     overrides = HydraConfig.get().overrides
     search_path = [o for o in overrides.hydra if o.startswith("hydra.searchpath=")]
     argv, environment = sys.argv, dict(os.environ)
-    sys.argv = [argv[0], "train", *overrides.task, *search_path]
+    sys.argv = [argv[0], "train"]
+    os.environ[PARENTS_OVERRIDES] = json.dumps([*overrides.task, *search_path])
     try:
         yield
         launched_here = "LOCAL_RANK" not in environment

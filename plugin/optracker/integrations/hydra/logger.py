@@ -1,11 +1,15 @@
 """The logger of `optracker train`: Lightning's own, which a server that dies cannot hold up."""
 
+import sys
+from argparse import Namespace
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from optracker.errors import OpTrackerError, warn
+from optracker.errors.redaction import redact_config
+from optracker.integrations.mlflow.manifest import KILLED
 from optracker.integrations.mlflow.runs import LoggedRun
 from optracker.integrations.mlflow.store import with_store
 
@@ -31,13 +35,18 @@ def impatient_logger(package: ModuleType, run: LoggedRun, limit_s: float) -> Any
             return MlflowClient(run.tracking_uri)
 
         def log_hyperparams(self, params: Any) -> None:
-            self._attempt(super().log_hyperparams, params)
+            values = vars(params) if isinstance(params, Namespace) else params
+            self._attempt(super().log_hyperparams, redact_config(values))
 
         def log_metrics(self, metrics: Any, step: int | None = None) -> None:
             self._attempt(super().log_metrics, metrics, step)
 
         def finalize(self, status: str = "success") -> None:
-            self._attempt(super().finalize, status)
+            # Lightning says "failed" after Ctrl-C and SIGTERM too.
+            was_stopped = isinstance(sys.exc_info()[1], KeyboardInterrupt | SystemExit)
+            self._attempt(
+                super().finalize, KILLED if status == "failed" and was_stopped else status
+            )
 
         def __reduce__(self) -> tuple[Any, ...]:
             return _unpickled, (package.__name__, run, limit_s)

@@ -1,6 +1,8 @@
 """`optracker train`: one job or a sweep, through Hydra's own launchers."""
 
 import itertools
+import json
+import os
 import sys
 import traceback
 from collections.abc import Collection, Sequence
@@ -13,14 +15,18 @@ from hydra.core.override_parser.types import Override, ValueType
 from omegaconf import DictConfig
 
 from optracker.errors import OpTrackerError
+from optracker.errors.redaction import redact
 from optracker.integrations.hydra.configs import (
     CONFIG_NAME,
+    PARENTS_OVERRIDES,
     completed,
     composed,
     hydra_session,
     settings_of,
 )
+from optracker.integrations.hydra.saved_configs import redact_saved_configs
 from optracker.integrations.mlflow import store as mlflow_store
+from optracker.integrations.mlflow.runs import compare_address
 from optracker.prediction import check_options
 from optracker.report import terminal, text
 from optracker.report.sweep import Job, sweep_table
@@ -31,7 +37,8 @@ if TYPE_CHECKING:
 
 def train(overrides: Sequence[str], config_dir: str | None, multirun: bool) -> int:
     """The exit status: that of the worst job."""
-    overrides = completed(overrides, config_dir)
+    inherited = json.loads(os.environ.pop(PARENTS_OVERRIDES, "[]"))
+    overrides = completed([*inherited, *overrides], config_dir)
     multirun = multirun or "hydra.mode=MULTIRUN" in overrides
     # Not @hydra.main: it reads sys.argv itself, exits by itself and fails on Python 3.14.
     with hydra_session():
@@ -73,6 +80,7 @@ def _check(overrides: list[str]) -> None:
 
 
 def _single_job(config: DictConfig) -> "JobResult":
+    redact_saved_configs()
     from optracker.integrations.hydra.job import job_name, run_job
 
     return run_job(config, job_name(config, ()))
@@ -80,6 +88,7 @@ def _single_job(config: DictConfig) -> "JobResult":
 
 def _sweep_job(swept_keys: Collection[str], config: DictConfig) -> "JobResult":
     """A job that fails leaves the others, and the table, alone."""
+    redact_saved_configs()
     from optracker.integrations.hydra.job import JobResult, job_name, run_job
 
     name = job_name(config, swept_keys)
@@ -90,15 +99,12 @@ def _sweep_job(swept_keys: Collection[str], config: DictConfig) -> "JobResult":
         print(f"optracker: {name}: {error}", file=sys.stderr)
         return JobResult(Job(name, {}, {}), status=2)
     except Exception:
-        traceback.print_exc()
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
         return JobResult(Job(name, {}, {}), status=1)
 
 
 def _print_table(results: Sequence["JobResult"]) -> None:
     runs = [result.run for result in results if result.run is not None]
-    address, hint = None, ""
-    if len({run.tracking_uri for run in runs}) == 1:
-        uris, experiment_ids, run_ids = zip(*runs, strict=True)
-        address = mlflow_store.compare_address(uris[0], experiment_ids, run_ids)
-        hint = mlflow_store.viewing_hint(uris[0])
+    address = compare_address(runs)
+    hint = mlflow_store.viewing_hint(runs[0].tracking_uri) if address else ""
     terminal.show(f"\n{sweep_table([result.job for result in results], address)}{hint}")

@@ -1,6 +1,7 @@
 """The Lightning callback."""
 
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,16 +11,18 @@ import torch
 from optracker.analysis import assess
 from optracker.capture.observers import Observer, ObserverStack
 from optracker.devices import Device
-from optracker.errors import OpTrackerError
+from optracker.errors import OpTrackerError, forgiving
 from optracker.integrations.folders import hydra_overrides
 from optracker.integrations.lightning import trainer_state
 from optracker.integrations.lightning.fit import Fit
 from optracker.integrations.lightning.handover import Handover, Parcel
 from optracker.integrations.lightning.packages import lightning_classes
 from optracker.integrations.lightning.predictions import Predictions
+from optracker.integrations.mlflow.manifest import KILLED, RUNNING
 from optracker.integrations.mlflow.runs import Destination
-from optracker.integrations.mlflow.uploading import RUNNING
-from optracker.integrations.publishing import Publisher, forgiving
+from optracker.integrations.publishing import Publisher, deferred_for_end
+from optracker.integrations.scripts import signal_watch
+from optracker.integrations.signals import deferred
 from optracker.prediction import Prediction, check_options
 from optracker.settings import OVERRIDES_VARIABLE, Settings
 from optracker.trace import Trace
@@ -43,8 +46,9 @@ class OpTrackerCallback(LightningCallback):
         print(callback.predictions["H100"].run_time_ms)
 
     Training is left as it is. A wrong setting raises before it starts; after that, a fault of
-    ours is a warning. The answer comes as soon as the steps are tracked, and the end of `fit`
-    brings it up to date. The batches seen so far are assumed to stand for the rest of the run.
+    ours is a warning. The trace is saved as soon as the steps are tracked, and the answer follows
+    while training goes on. The end of `fit` brings it up to date. The batches seen so far are
+    assumed to stand for the rest of the run.
 
     Args:
         steps: The optimizer iterations to track, from 0 in each `fit`. By default 5, 6 and 7,
@@ -132,6 +136,7 @@ class OpTrackerCallback(LightningCallback):
             _check_what_ifs(settings, trainer.strategy.root_device)
             self._fit = Fit(settings, overrides)
             self._fit.is_open = settings.enabled
+            signal_watch.before_dying(partial(_kill, weakref.ref(self), weakref.ref(trainer)))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._fit.note_loader(trainer)
@@ -157,8 +162,6 @@ class OpTrackerCallback(LightningCallback):
     ) -> None:
         if (tracker := self._fit.tracker) is not None:
             tracker.end_batch(batch_idx)
-        if self._fit.is_uploading:
-            self._fit.poll()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if (tracker := self._fit.tracker) is not None:
@@ -175,8 +178,7 @@ class OpTrackerCallback(LightningCallback):
         self._close(trainer, "FINISHED")
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._fit.stop(exception)
-        self._close(trainer, "FAILED" if isinstance(exception, Exception) else "KILLED")
+        self._close(trainer, "FAILED" if isinstance(exception, Exception) else KILLED, exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._fit.stop()
@@ -201,23 +203,32 @@ class OpTrackerCallback(LightningCallback):
         self._fit.start(trainer, self._observers, partial(self._answer, trainer))
 
     def _answer(self, trainer: Any) -> None:
-        with forgiving("There is no answer before the end of the fit"):
+        with deferred(), forgiving("There is no answer before the end of the fit"):
             self._fit.take_trace()
             if trainer.is_global_zero:
                 self._deliver(trainer, RUNNING)
 
-    def _close(self, trainer: Any, status: str) -> None:
-        was_open, self._fit.is_open = self._fit.is_open, False
-        if was_open and trainer.is_global_zero:
-            self._fit.warn_of_problem()
+    def _close(self, trainer: Any, status: str, exception: BaseException | None = None) -> None:
+        """If Ctrl-C interrupts this, the fit stays open and `on_exception` comes back here."""
+        fit = self._fit
+        # A script's own handler may have stopped the fit in an orderly way.
+        if trainer.received_sigterm or signal_watch.arrived_since(fit.started_s):
+            status = KILLED
+        with deferred_for_end(status):
             with forgiving("The results were not all delivered"):
-                self._deliver(trainer, status)
+                with deferred():
+                    fit.stop(exception)
+                    if fit.is_open and trainer.is_global_zero:
+                        fit.warn_of_problem()
+                        self._deliver(trainer, status)
+                fit.finish(status)
+            fit.is_open = False
 
     def _deliver(self, trainer: Any, status: str) -> None:
-        if self._handover.in_worker:
+        self._fit.publish(partial(self._publisher, trainer), status)
+        if self._handover.in_worker and status != RUNNING:
             with forgiving("The trace will not reach the main process"):
                 self._handover.send(Parcel(self._fit.trace, self._fit.overrides))
-        self._fit.publish(partial(self._publisher, trainer), status)
 
     def _publisher(self, trainer: Any) -> Publisher:
         destination = None
@@ -233,6 +244,12 @@ class OpTrackerCallback(LightningCallback):
     def _destination(self, trainer: Any) -> Destination | None:
         inherited = self._parents_run if self._handover.in_worker else None
         return trainer_state.logger_destination(trainer) or inherited
+
+
+def _kill(callback: "weakref.ref[OpTrackerCallback]", trainer: "weakref.ref[Any]") -> None:
+    """Ends an open fit's run, when a signal is about to end the process without any hook."""
+    if (alive := callback()) is not None and trainer() is not None:
+        alive._close(trainer(), KILLED)
 
 
 def _check_what_ifs(settings: Settings, hardware: torch.device | None = None) -> None:

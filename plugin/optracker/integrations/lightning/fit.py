@@ -10,14 +10,13 @@ import torch
 
 from optracker.analysis import Assessment
 from optracker.capture.observers import Observer
-from optracker.errors import warn
+from optracker.errors import describe, warn
 from optracker.integrations.lightning.fit_tracker import FitTracker
-from optracker.integrations.publishing import Publisher, describe, forgiving
+from optracker.integrations.publishing import Publisher
+from optracker.integrations.signals import deferred
 from optracker.settings import Settings
 from optracker.trace import Trace
 
-# A fit that is about to end logs to MLflow once, then, unless it outstays this.
-_SHORT_S = 3.0
 _TIMED = ("plain_step_ms", "data_wait_ms", "loader_ms", "loader_slowest_ms")
 _NOISE_SHARE, _NOISE_MS = 0.05, 0.05
 _OUT_OF_MEMORY = (
@@ -36,7 +35,8 @@ class Fit:
         self.tracker: FitTracker | None = None
         self.assessment: Assessment | None = None
         self.problem: str | None = "the fit ran no training step."
-        self.is_open = self.is_uploading = False
+        self.is_open = False
+        self.started_s = time.monotonic()
         self._publisher: Publisher | None = None
         self._loader_started_s = time.perf_counter()
         self._has_started = False
@@ -60,17 +60,12 @@ class Fit:
         if self.tracker is not None:
             self.tracker.tell(self.tracker.start_training, self._loader_started_s)
 
-    def poll(self) -> None:
-        if self._publisher is not None:
-            with forgiving("MLflow's address was not printed"):
-                self._publisher.poll()
-        self.is_uploading = self._publisher is not None and self._publisher.is_uploading
-
     def take_trace(self) -> None:
         """Of the steps so far."""
         if self.tracker is not None:
             self.trace, self.assessment = self.tracker.trace(), None
 
+    @deferred()
     def stop(self, exception: BaseException | None = None) -> None:
         tracker = self.tracker
         if tracker is None:
@@ -89,25 +84,24 @@ class Fit:
             self.problem = _OUT_OF_MEMORY
 
     def publish(self, new_publisher: Callable[[], Publisher], status: str) -> None:
-        """For good, once the fit has stopped."""
-        if self.trace is None:
-            return
-        publisher = self._publisher = self._publisher or new_publisher()
-        if self.tracker is not None:
-            facts = self.trace.facts
-            is_short = (facts.planned_steps or math.inf) * (
-                facts.plain_step_ms or 0
-            ) < 1e3 * _SHORT_S
-            publisher.begin(self.trace, _SHORT_S if is_short else 0.0)
-        else:
-            self._publisher = None  # it holds the Trainer
-            publisher.finish(self.trace, status)
-        self.assessment, self.is_uploading = publisher.published.assessment, publisher.is_uploading
+        """Begins the early answer while the fit runs. Once it has stopped, only saves the trace."""
+        if self.trace is not None:
+            self._publisher = self._publisher or new_publisher()
+            if self.tracker is not None:
+                self._publisher.begin(self.trace)
+            else:
+                self._publisher.save(self.trace, status)
+
+    def finish(self, status: str) -> None:
+        if self.trace is not None and self._publisher is not None:
+            self.assessment = self._publisher.finish(self.trace, status).assessment
+        self._publisher = None  # it holds the Trainer
 
     def warn_of_problem(self) -> None:
         if self.problem is not None:
             outcome = "There is no trace" if self.trace is None else "Some steps are missing"
             warn(f"{outcome}: {self.problem}")
+            self.problem = None
 
 
 def _has_changed(old: Trace, new: Trace) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from optracker.capture.observers import Observer
 from optracker.capture.session import Session, profiler_is_running
+from optracker.errors import describe, forgiving
 from optracker.integrations.lightning import trainer_state
 from optracker.integrations.lightning.coasting import Coast
 from optracker.integrations.lightning.loader_clock import LoaderClock
@@ -14,7 +15,7 @@ from optracker.integrations.lightning.step_clock import StepClock
 from optracker.integrations.lightning.strategies import live_strategy_facts
 from optracker.integrations.lightning.taps import Taps
 from optracker.integrations.lightning.validation import ValidationTracker
-from optracker.integrations.publishing import describe, forgiving
+from optracker.integrations.signals import deferred
 from optracker.integrations.steps.batches import batch_size_of, elements_of
 from optracker.integrations.steps.kept_steps import KeptSteps, Tracked
 from optracker.integrations.steps.mix import Mix, level_of
@@ -332,6 +333,7 @@ class FitTracker:
         self._session.note_batch(batch)
         self._session.hint("other")
 
+    @deferred()
     def _keep_step(self, tracked: Tracked) -> None:
         self._tracked = None
         self._taps.watch_actions(None)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from optracker.capture.loading import load_trace
 from optracker.files import write_atomically
-from optracker.integrations.mlflow.runs import TRACE_FILE
+from optracker.integrations.ownership import TRACE_FILE
+from optracker.integrations.scripts.signal_watch import before_dying
 from optracker.trace import Trace
 
 _OVERRIDES_FILE = "overrides.txt"
@@ -28,7 +29,7 @@ class Handover:
     def __init__(self) -> None:
         self._name = f"optracker-{uuid.uuid4().hex}"
         self._owner = os.getpid()
-        weakref.finalize(self, _remove, self._name, self._owner)
+        before_dying(weakref.finalize(self, _remove, self._name, self._owner))
 
     @property
     def in_worker(self) -> bool:
@@ -37,6 +38,8 @@ class Handover:
         return parent is not None and parent.pid == self._owner
 
     def send(self, parcel: Parcel) -> None:
+        if (parent := multiprocessing.parent_process()) is not None and not parent.is_alive():
+            return  # The main process is gone, so nobody would remove the folder.
         folder = _folder(self._name)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(mode=0o700)

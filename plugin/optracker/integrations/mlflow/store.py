@@ -1,21 +1,20 @@
-"""Reaching an MLflow store: its address, its creation, and a limit on how long it may take."""
+"""Reaching an MLflow store: its address, and a limit on how long it may take."""
 
 import inspect
-import json
 import os
-import re
 import shlex
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import quote, urlencode
 
 from optracker.errors import OpTrackerError
+from optracker.errors.redaction import public_uri, without_parts_of
 from optracker.files import working_folder
+from optracker.integrations.mlflow import databricks, sqlite_store
 from optracker.report.text import plain
 
 if TYPE_CHECKING:
@@ -27,10 +26,10 @@ T = TypeVar("T")
 LOCAL_UI = "http://127.0.0.1:5000"
 
 _SQLITE = "sqlite:///"
-# A new file runs all of MLflow's migrations, and the jobs of a sweep queue up for that.
+# A new file runs all of MLflow's migrations, and another process may hold the store's lock.
 _SQLITE_LIMIT_S = 120.0
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 _IMPATIENT = {
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -61,44 +60,34 @@ def _escaped(folder: Path) -> str:
     return str(URL.create("sqlite", database=path)).removeprefix(_SQLITE)
 
 
-def without_credentials(text: str) -> str:
-    return _CREDENTIALS.sub("", text)
-
-
 def sqlite_file(uri: str) -> Path | None:
     if not uri.startswith(_SQLITE):
         return None
     from sqlalchemy.engine import make_url
 
-    return Path(make_url(uri).database or "")
+    database = make_url(uri).database
+    return Path(database) if database and not database.startswith(":") else None
 
 
 def is_served(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
 
-def run_address(uri: str, experiment_id: str, run_id: str) -> str:
-    return f"{_ui(uri)}/#/experiments/{experiment_id}/runs/{run_id}"
-
-
-def compare_address(uri: str, experiment_ids: Sequence[str], run_ids: Sequence[str]) -> str:
-    lists = {"runs": run_ids, "experiments": list(dict.fromkeys(experiment_ids))}
-    query = {name: json.dumps(ids, separators=(",", ":")) for name, ids in lists.items()}
-    return f"{_ui(uri)}/#/compare-runs?{urlencode(query, quote_via=quote)}"
-
-
 def viewing_hint(uri: str) -> str:
     """A line, with its leading newline, that starts the UI of a store without a server."""
-    if is_served(uri):
+    if is_served(uri) or databricks.is_databricks(uri):
         return ""
     here = f"sqlite:///{Path.cwd().as_posix()}/"
     store = "sqlite:///" + uri.removeprefix(here) if uri.startswith(here) else uri
-    store = shlex.quote(plain(without_credentials(store)))
+    store = shlex.quote(plain(public_uri(store)))
     return f"\n        once you run: mlflow ui --backend-store-uri {store}"
 
 
-def _ui(uri: str) -> str:
-    return without_credentials(uri).rstrip("/") if is_served(uri) else LOCAL_UI
+def ui_address(uri: str) -> str:
+    """Where the store's pages are. For Databricks this reads the user's credentials."""
+    if databricks.is_databricks(uri):
+        return databricks.workspace_address(uri)
+    return public_uri(uri).partition("?")[0].rstrip("/") if is_served(uri) else LOCAL_UI
 
 
 class Connection:
@@ -117,8 +106,12 @@ class Connection:
         if self._client is None:
             from mlflow import MlflowClient
 
-            with self.alone():
-                self._client = MlflowClient(self.uri)
+            path = sqlite_file(self.uri)
+            while path is not None and not sqlite_store.is_ready(path.resolve()):
+                time.sleep(0.2)
+                if self.abandoned:
+                    raise TimeoutError
+            self._client = MlflowClient(self.uri)
         return self._client
 
     def on_files(self, run: "Run", method: str, *arguments: str) -> Any:
@@ -135,25 +128,6 @@ class Connection:
             return getattr(client, method)(run.info.run_id, *arguments)
         files = HttpArtifactRepository(Served.resolve_uri(location, self.uri))
         return getattr(files, method)(*arguments)
-
-    def alone(self) -> Any:
-        """A lock for creating a SQLite store or an experiment in it: both race."""
-        path = sqlite_file(self.uri)
-        if path is None:
-            return nullcontext()
-        from filelock import FileLock
-
-        _check_database(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(f"{path}.lock", timeout=_SQLITE_LIMIT_S)
-
-
-def _check_database(path: Path) -> None:
-    """MLflow would retry a file that is no database for minutes."""
-    if path.exists():
-        with path.open("rb") as file:
-            if file.read(15) not in (b"", b"SQLite format 3"):
-                raise OpTrackerError("the file is not a SQLite database")
 
 
 def limit_for(uri: str, server_limit_s: float) -> float:
@@ -188,8 +162,8 @@ def with_store(uri: str, work: Callable[[Connection], T], limit_s: float) -> T:
             connection.abandoned = True
     if outcome.done() and outcome.exception() is None:
         return outcome.result()
-    reason = _reason(outcome.exception()) if outcome.done() else f"no answer in {limit_s:g} s"
-    raise OpTrackerError(without_credentials(f"MLflow at {uri} failed: {reason}"))
+    reason = _reason(outcome.exception(), uri) if outcome.done() else f"no answer in {limit_s:g} s"
+    raise OpTrackerError(f"MLflow at {public_uri(uri)} failed: {reason}")
 
 
 def _once_unlocked(work: Callable[[Connection], T], connection: Connection) -> T:
@@ -203,8 +177,8 @@ def _once_unlocked(work: Callable[[Connection], T], connection: Connection) -> T
             time.sleep(0.2)
 
 
-def _reason(error: BaseException | None) -> str:
-    text = " ".join(str(error).split()) or type(error).__name__
+def _reason(error: BaseException | None, uri: str) -> str:
+    text = " ".join(without_parts_of(uri, str(error)).split()) or type(error).__name__
     if "Connection refused" in text:
         return "the connection was refused"
     return text.rstrip(".") if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"

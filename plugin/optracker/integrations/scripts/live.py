@@ -10,8 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from optracker.errors import warn
+from optracker.integrations.mlflow.manifest import KILLED
 from optracker.integrations.mlflow.runs import Destination
-from optracker.integrations.scripts import factory
+from optracker.integrations.scripts import factory, signal_watch
 from optracker.integrations.scripts.imports import on_import
 from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
 from optracker.integrations.scripts.options import Options
@@ -71,16 +72,28 @@ def _following(settings: Settings) -> Iterator[_Outcome]:
             undo.callback(names.update, start_processes=names["start_processes"])
             names["start_processes"] = start_processes
 
-    try:
-        # torch is the script's to import, after it has set the variables that torch reads.
-        with undo, on_import({"torch": follow} if settings.enabled else {}):
-            yield outcome
-        status = "FINISHED"
-    except SystemExit as leaving:
-        status = "FAILED" if leaving.code else "FINISHED"
-        raise
-    finally:
+    def finish(status: str) -> None:
         outcome.has_trained |= any(loop.finish(status) for loop in loops)
+
+    with signal_watch.watching():
+        signal_watch.before_dying(partial(finish, KILLED))
+        try:
+            # torch is the script's to import, after it has set the variables that torch reads.
+            with undo, on_import({"torch": follow} if settings.enabled else {}):
+                yield outcome
+            status = "FINISHED"
+        except SystemExit as leaving:
+            status = "FAILED" if leaving.code else "FINISHED"
+            raise
+        except KeyboardInterrupt:
+            status = KILLED
+            raise
+        finally:
+            try:
+                finish(KILLED if signal_watch.arrived_since() else status)
+            except KeyboardInterrupt:
+                finish(KILLED)
+                raise
 
 
 def _work(settings: Settings, function: Callable[..., Any], rank: int, *arguments: Any) -> Any:

@@ -19,11 +19,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from optracker.capture.session import Session, profiler_is_running
-from optracker.errors import warn
+from optracker.errors import describe, forgiving, warn
 from optracker.integrations.mlflow.runs import Destination
-from optracker.integrations.publishing import Publisher, describe
+from optracker.integrations.publishing import Publisher, deferred_for_end
 from optracker.integrations.scripts import factory
 from optracker.integrations.scripts.rhythm import Rhythm, has_weights
+from optracker.integrations.signals import deferred
 from optracker.integrations.steps.batches import batch_size_of, elements_of
 from optracker.integrations.steps.kept_steps import KeptSteps, Tracked
 from optracker.integrations.steps.mix import Mix, level_of
@@ -31,7 +32,6 @@ from optracker.integrations.steps.schedule import StepSchedule
 from optracker.settings import Settings
 from optracker.trace import Step, Trace
 
-_UPLOAD_DELAY_S = 5.0  # a script that ends within it is logged only once
 _STEPS_TO_VARY = 100  # if these all have batches of one size, no later one is looked at
 _LOADER = "enumerate(DataLoader)#"
 _HOOK_WARNING = "Using `torch.compile.module.` when there are global hooks"
@@ -59,7 +59,18 @@ class LiveLoop:
         warnings.filterwarnings("ignore", _HOOK_WARNING)
 
     def finish(self, status: str) -> bool:
-        """Whether the script trained at all."""
+        """Whether the script trained at all. If Ctrl-C interrupts this, it may be called again."""
+        with deferred_for_end(status), forgiving("The results were not all delivered"):
+            with deferred():
+                self._take_last_trace()
+                if self._published is not None:
+                    self._published[0].save(self._published[1], status)
+            if self._published is not None:
+                self._published[0].finish(self._published[1], status)
+                self._published = None
+        return bool(self._rhythm.step)
+
+    def _take_last_trace(self) -> None:
         if not (self._is_done or factory.has_trainer) and self._rhythm.step:
             with self._guarded():
                 if self._rhythm.is_between_steps and not (self._session and self._session.steps):
@@ -67,10 +78,6 @@ class LiveLoop:
                 self._stop()
                 if self._published is None or self._mix.varies or self._schedule.open_ended:
                     self._deliver(is_training=False)
-        if self._published is not None:
-            publisher, trace = self._published
-            publisher.finish(trace, status)
-        return bool(self._rhythm.step)
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._is_done or factory.has_trainer or torch.compiler.is_compiling():
@@ -136,11 +143,13 @@ class LiveLoop:
         session.note_batch(batch)
         session.hint("forward")
 
+    @deferred()
     def _keep_step(self) -> None:
         tracked, self._tracked = self._tracked, None
         if tracked and self._session and (step := self._session.stop()):
             self._kept.add(step.index, tracked, thin_out=self._schedule.is_default)
 
+    @deferred()
     def _deliver(self, is_training: bool) -> None:
         if self._rank:
             return
@@ -153,7 +162,7 @@ class LiveLoop:
         publisher, _ = self._published or (Publisher(self._settings, self._destination()), None)
         self._published = publisher, (trace := self._trace(self._session))
         if is_training:
-            publisher.begin(trace, _UPLOAD_DELAY_S)
+            publisher.begin(trace)
 
     def _trace(self, session: Session) -> Trace:
         has_one_optimizer = len(self._rhythm.optimizers) == 1

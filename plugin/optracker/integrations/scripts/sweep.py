@@ -1,12 +1,15 @@
 """`-m` for `dry-run` and `run`. Each job has a process of its own, as a script expects."""
 
 import itertools
+import json
+import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from hydra.core.global_hydra import GlobalHydra
@@ -14,20 +17,26 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 
 from optracker.errors import OpTrackerError
+from optracker.errors.redaction import public_uri, redact, redact_override
+from optracker.integrations import run_folder
+from optracker.integrations.answer import RUNS_FOLDER
 from optracker.integrations.hydra.configs import (
     completed,
     compose_config,
+    destination_of,
     hydra_session,
     plain,
     settings_of,
 )
-from optracker.integrations.mlflow import store
-from optracker.integrations.mlflow.uploading import Manifest, upload
-from optracker.integrations.publishing import RUNS_FOLDER, UPLOAD_LIMIT_S
+from optracker.integrations.mlflow.runs import compare_address
+from optracker.integrations.mlflow.uploading import upload
+from optracker.integrations.publishing import UPLOAD_LIMIT_S
+from optracker.integrations.signals import STOP_SIGNALS
 from optracker.report import terminal, text
 from optracker.report.sweep import Job, sweep_table
 
 MOST_JOBS = 1000
+JOB_VARIABLE = "OPTRACKER_JOB"
 
 
 def sweep(
@@ -46,7 +55,8 @@ def sweep(
     for number, (job, config) in enumerate(zip(jobs, configs, strict=True)):
         swept = [o for o, values in zip(job, choices, strict=True) if len(values) > 1]
         title = plain(config, "logger").get("run_name") or (script and Path(script[0]).name)
-        name = " ".join([str(title or command[0]), *(o.removeprefix("optracker.") for o in swept)])
+        values = (redact_override(override).removeprefix("optracker.") for override in swept)
+        name = " ".join([redact(str(title or command[0])), *values])
         folder = base / str(number)
         ours = [f"optracker.output_dir={_quoted(folder)}", f"logger.run_name={_quoted(name)}"]
         terminal.show(f"\noptracker: starting {text.plain(name)}")
@@ -55,31 +65,43 @@ def sweep(
         statuses.append(_run([*command, *flags, *job, *ours, *script]))
         rows.append(Job(name, {}, {}))
         with suppress(OpTrackerError):  # the job has said what went wrong
-            if (manifest := Manifest.load(folder)).time_ms >= start_ms:
+            manifest, files, _ = run_folder.read(folder)
+            if manifest.time_ms >= start_ms:
                 rows[-1] = Job(name, manifest.metrics, manifest.tags)
-                runs.append(upload(folder, manifest, UPLOAD_LIMIT_S))  # it finds the job's run
-    address = None
-    if len({run.tracking_uri for run in runs}) == 1:
-        uris, experiment_ids, run_ids = zip(*runs, strict=True)
-        address = store.compare_address(uris[0], experiment_ids, run_ids)
-    terminal.show(f"\n{sweep_table(rows, address)}")
+                uri, meant = destination_of(config, name).tracking_uri, manifest.destination
+                if public_uri(uri) == meant.tracking_uri:  # The folder holds no password.
+                    manifest = replace(manifest, destination=replace(meant, tracking_uri=uri))
+                runs.append(upload(manifest, files, folder, UPLOAD_LIMIT_S))  # it finds the run
+    terminal.show(f"\n{sweep_table(rows, compare_address(runs))}")
     return max(statuses)
 
 
 def _run(arguments: list[str]) -> int:
-    """A signal that ends the sweep goes to its job first."""
-    with subprocess.Popen([sys.executable, "-m", "optracker", *arguments]) as job:
+    """A signal goes to the job first. It ends the sweep once the job has ended."""
+    command = [sys.executable, "-m", "optracker.cli.job"]
+    environment, arrived = os.environ | {JOB_VARIABLE: json.dumps(arguments)}, []
+    with ExitStack() as handlers, subprocess.Popen(command, env=environment) as job:
 
         def pass_on(number: int, _: object) -> None:
-            job.send_signal(number)
-            sys.exit(128 + number)  # leaving the `with` waits for it
+            arrived.append(number)
+            if number != signal.SIGINT or not _has_the_keyboard():
+                job.send_signal(number)
 
-        before = signal.signal(signal.SIGTERM, pass_on)
-        try:
-            status = job.wait()
-        finally:
-            signal.signal(signal.SIGTERM, before)
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                handlers.callback(signal.signal, number, signal.signal(number, pass_on))
+        status = job.wait()
+    if arrived:
+        sys.exit(128 + arrived[0])
     return status if status >= 0 else 128 - status
+
+
+def _has_the_keyboard() -> bool:
+    """Whether Ctrl-C comes from a terminal, which sends it to the job as well."""
+    try:
+        return sys.platform == "win32" or os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def _choices(overrides: Sequence[str]) -> list[list[str]]:

@@ -3,10 +3,14 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from optracker.errors.redaction import redact, redact_override
 
 _LONGEST_MESSAGE = 2000
 _LONGEST_ECHO = 80
+_LONGEST_READ = 4000  # This much of each end of a text is searched for secrets.
 
 
 class OpTrackerError(Exception):
@@ -29,6 +33,19 @@ def warn(message: str) -> None:
         print(f"OpTrackerWarning: {message}", file=sys.stderr)
 
 
+@contextmanager
+def forgiving(consequence: str) -> Iterator[None]:
+    """Turn any fault into a warning."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{consequence}: {describe(error)}")
+
+
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, OpTrackerError) else f"{type(error).__name__}: {error}"
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence, with its leading space, that names the nearest choices; or nothing."""
     by_folded = {choice.casefold(): choice for choice in choices}
@@ -43,11 +60,18 @@ def shown(value: object) -> str:
 
 def quoted(text: object) -> str:
     """Like `shown`, for a name."""
-    return '"' + _printable(str(text), _LONGEST_ECHO).replace("\n", "\\n") + '"'
+    return (
+        '"'
+        + _printable(redact_override(str(text)[:_LONGEST_READ]), _LONGEST_ECHO).replace("\n", "\\n")
+        + '"'
+    )
 
 
 def _printable(text: str, longest: int) -> str:
-    """Without its middle if it is long, and with nothing that a terminal would act on."""
+    """Drops secrets, the middle of a long text, and anything that a terminal would act on."""
+    if len(text) > 2 * _LONGEST_READ:
+        text = text[:_LONGEST_READ] + text[-_LONGEST_READ:]
+    text = redact(text)
     if len(text) > longest:
         text = f"{text[: longest // 2]}...{text[-longest // 2 :]}"
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
