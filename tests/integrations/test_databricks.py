@@ -3,6 +3,7 @@
 import http.server
 import json
 import threading
+import uuid
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,11 @@ class Workspace(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server, route = self.server, self.path.partition("?")[0]
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        info = {"run_id": "r1", "experiment_id": "7", "artifact_uri": server.files.as_uri()}
+        info = {
+            "run_id": server.run_id,
+            "experiment_id": "7",
+            "artifact_uri": server.files.as_uri(),
+        }
         status, answer = 200, {"run": {"info": info | {"lifecycle_stage": "active"}}}
         if route.endswith("/Me") and server.user:
             answer = {"userName": server.user}
@@ -50,6 +55,7 @@ def test_the_experiment_is_a_path_and_the_link_is_the_workspaces(
 ):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Workspace) as server:
         server.user, server.experiments, server.files = user, [], tmp_path / "files"
+        server.run_id = uuid.uuid4().hex
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         host, profile = f"http://127.0.0.1:{server.server_port}", uri[13:] or "DEFAULT"
         Path("config").write_text(
@@ -64,5 +70,7 @@ def test_the_experiment_is_a_path_and_the_link_is_the_workspaces(
         server.shutdown()
 
     assert (messages, server.experiments) == ([], [experiment])
-    assert capsys.readouterr().out.endswith(f"MLflow: {host}/ml/experiments/7/runs/r1\n")
+    assert capsys.readouterr().out.endswith(
+        f"MLflow: {host}/ml/experiments/7/runs/{server.run_id}\n"
+    )
     assert {path.name for path in server.files.iterdir()} >= FILES

@@ -93,6 +93,21 @@ def test_the_users_artifacts_stay_and_links_and_readers_follow_ours(store, capsy
     assert main(["compare", run_id, "out/trace.json.gz"]) == 0
 
 
+def test_an_artifact_that_the_user_logs_during_our_upload_stays(store, monkeypatch):
+    log_artifact = mlflow.MlflowClient.log_artifact
+
+    def log_theirs_too(client, run_id, path, *folder):
+        log_artifact(client, run_id, path, *folder)
+        if path.endswith("trace.json.gz"):
+            store.log_text(run_id, "mine", "report.html")
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_artifact", log_theirs_too)
+    log()
+    (run,) = runs(store)
+    assert logged_text(store, run.info.run_id, "report.html") == "mine"
+    assert artifacts(store, run) == LOGGED | {"optracker-report.html"}
+
+
 def test_a_releases_files_are_replaced_but_not_the_users_among_them(store):
     shutil.copytree(RELEASED, "out", copy_function=shutil.copyfile)
     Path("out/operations.csv").write_text("mine")

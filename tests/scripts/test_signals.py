@@ -10,6 +10,7 @@ import pytest
 
 from lightning_jobs import FILES, artifacts, runs, wait_until
 from lightning_jobs import store as store
+from optracker.cli import main
 from optracker.integrations.scripts import signal_watch
 from optracker.integrations.signals import deferred
 
@@ -18,11 +19,11 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 START = """
 import pathlib, signal, sys, time, torch
 signal.signal(signal.SIGINT, signal.default_int_handler)
-model, stopped = torch.nn.Linear(4, 1), []
+model = torch.nn.Linear(4, 1)
 def pause(step):
     if step == 9:
         pathlib.Path("ready").touch()
-        while not stopped:
+        while True:
             time.sleep(0.01)
 """
 LOOP = """
@@ -36,7 +37,6 @@ finally:
     time.sleep(0.2)
     print("tidied up")
 """
-OWN_HANDLER = "signal.signal(signal.SIGTERM, lambda *_: stopped.append(1))"
 LIGHTNING = """
 import pytorch_lightning as pl
 def die(number, frame):
@@ -60,11 +60,10 @@ trainer.fit(module, torch.utils.data.DataLoader(torch.ones(40, 4)))
     ("script", "flags", "number", "status", "tidies_up"),
     [
         (LOOP, [], signal.SIGTERM, -signal.SIGTERM, False),
-        (OWN_HANDLER + LOOP, [], signal.SIGTERM, 0, True),
         (LIGHTNING, [], signal.SIGTERM, -signal.SIGTERM, False),
         (LOOP, ["-m", "optracker.device=L4,T4"], signal.SIGINT, 130, True),
     ],
-    ids=["no handler", "own handler", "Lightning", "sweep"],
+    ids=["no handler", "Lightning", "sweep"],
 )
 def test_a_signal_ends_the_run_as_killed(script, flags, number, status, tidies_up, store, tmp_path):
     Path("job.py").write_text(START + script)
@@ -84,6 +83,24 @@ def test_a_signal_ends_the_run_as_killed(script, flags, number, status, tidies_u
     (run,) = runs(store)
     assert run.info.status == "KILLED" and artifacts(store, run) >= FILES
     assert not [*Path().glob("temporary/optracker*"), *Path().rglob("*.partial")]
+
+
+def test_a_script_that_handles_the_signal_keeps_its_status(store, monkeypatch):
+    for name in ("argv", "path"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    handling = """
+import signal, time, torch
+model = torch.nn.Linear(4, 1)
+def pause(step):
+    if step == 9:
+        before = signal.signal(signal.SIGTERM, lambda *_: print("saving"))
+        signal.raise_signal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, before)
+"""
+    Path("job.py").write_text(handling + LOOP)
+    assert main(["run", "optracker.targets=[]", "job.py"]) == 0
+    assert [run.info.status for run in runs(store)] == ["KILLED"]
 
 
 def test_a_watched_script_sees_only_its_own_handlers():

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from optracker.errors import OpTrackerError
 from optracker.integrations import ownership
 from optracker.integrations.mlflow.store import Connection
 from optracker.integrations.ownership import Fingerprints, fingerprint, usual_name
@@ -22,25 +21,37 @@ def log_files(
     connection: Connection, run: "Run", files: Mapping[str, bytes], scratch: Path
 ) -> dict[str, str]:
     """Returns the name that each file has in the run, by its usual one."""
-    recorded, names = _recorded(run), {}
-    if recorded is None:
-        old = _sizes(connection, run) if _OLD_RUNS_PARAM in run.data.params else {}
-        recorded = _our_files(connection, run, old, None, scratch)
-    for usual, content in files.items():
-        sizes, new = _sizes(connection, run), fingerprint(content)
-        namesakes = {name: size for name, size in sizes.items() if usual_name(name) == usual}
-        ours = _our_files(connection, run, namesakes, recorded, scratch)
-        name = names[usual] = ownership.choose_name(usual, ours, sizes.__contains__)
-        recorded = {other: known for other, known in recorded.items() if usual_name(other) != usual}
-        if ours.get(name) != [new]:
-            (scratch / name).write_bytes(content)
-            _record(connection, run, recorded | {name: [*ours.get(name, []), new]})
-            # MLflow cannot log a file only if it is unchanged, so we look again at the last moment.
-            if _sizes(connection, run).get(name, -1) != sizes.get(name, -1):
-                raise OpTrackerError(f"something else logged {name} at the same moment")
-            connection.on_files(run, "log_artifact", os.fspath(scratch / name))
-        recorded[name] = [new]
-    _record(connection, run, recorded)
+    recorded, sizes = _recorded(run), _sizes(connection, run)
+    if recorded is None and _OLD_RUNS_PARAM not in run.data.params:
+        recorded = {}
+    new = {usual: fingerprint(content) for usual, content in files.items()}
+    ours: Fingerprints = {}
+    for name, size_bytes in sizes.items():
+        if not ownership.may_be_ours(name, size_bytes, recorded):
+            continue
+        if recorded and recorded[name] == [new.get(usual_name(name))]:
+            ours[name] = recorded[name]  # It will not be replaced, so it need not be read.
+            continue
+        copy = connection.on_files(run, "download_artifacts", name, os.fspath(scratch))
+        if ownership.is_ours(name, content := Path(copy).read_bytes(), recorded):
+            ours[name] = [fingerprint(content)]
+
+    names = {usual: ownership.choose_name(usual, ours, sizes.__contains__) for usual in files}
+    changed = {
+        name: [new[usual]] for usual, name in names.items() if ours.get(name) != [new[usual]]
+    }
+    if changed:
+        _record(
+            connection, run, ours | {n: known + ours.get(n, []) for n, known in changed.items()}
+        )
+    for name in changed:
+        (scratch / name).write_bytes(files[usual_name(name)])
+        # MLflow cannot log a file only if it is unchanged, so we look again at the last moment.
+        if _sizes(connection, run).get(name, -1) != sizes.get(name, -1):
+            return log_files(connection, connection.client.get_run(run.info.run_id), files, scratch)
+        connection.on_files(run, "log_artifact", os.fspath(scratch / name))
+    if changed or ours != recorded:
+        _record(connection, run, ours | changed)
     return names
 
 
@@ -49,23 +60,6 @@ def find_file(connection: Connection, run: "Run", usual: str) -> str | None:
     recorded = _recorded(run)
     names = [usual] if recorded is None else [n for n in recorded if usual_name(n) == usual]
     return next(filter(_sizes(connection, run).__contains__, names), None)
-
-
-def _our_files(
-    connection: Connection,
-    run: "Run",
-    sizes: Mapping[str, int | None],
-    recorded: Fingerprints | None,
-    scratch: Path,
-) -> Fingerprints:
-    """Returns those of the listed files that still hold what we logged."""
-    ours = {}
-    for name, size_bytes in sizes.items():
-        if ownership.may_be_ours(name, size_bytes, recorded):
-            copy = connection.on_files(run, "download_artifacts", name, os.fspath(scratch))
-            if ownership.is_ours(name, content := Path(copy).read_bytes(), recorded):
-                ours[name] = [fingerprint(content)]
-    return ours
 
 
 def _sizes(connection: Connection, run: "Run") -> dict[str, int | None]:

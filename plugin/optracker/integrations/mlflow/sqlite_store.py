@@ -63,9 +63,10 @@ def _create(path: Path) -> None:
 def _built_in_memory() -> sqlite3.Connection:
     from mlflow import MlflowClient
 
-    name = f"file:{uuid.uuid4().hex}?mode=memory&cache=shared"
-    built = sqlite3.connect(name, uri=True)
-    MlflowClient(f"sqlite:///{name}&uri=true&check_same_thread=false").get_experiment("0")
+    name = f"file:{uuid.uuid4().hex}?cache=shared"
+    built = sqlite3.connect(f"{name}&mode=memory", uri=True)
+    # SQLAlchemy would choose a deprecated pool for "memory". Only SQLite decodes this escaped "y".
+    MlflowClient(f"sqlite:///{name}&mode=memor%2579&uri=true").get_experiment("0")
     return built
 
 
