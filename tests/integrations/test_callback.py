@@ -14,9 +14,22 @@ import torch
 from torch.nn.modules import module as torch_module
 from torch.utils.data import DataLoader
 
-from lightning_jobs import FILES, Net, fit, loader, operations, run_folders, runs, tracked
+from lightning_jobs import (
+    FILES,
+    Net,
+    at_step,
+    fit,
+    loader,
+    operations,
+    run_folders,
+    runs,
+    tracked,
+    wait_until,
+)
 from lightning_jobs import store as store
 from optracker import Observer, OpTrackerCallback, OpTrackerError, get_device, load_trace, predict
+from optracker.integrations import early_answer
+from optracker.integrations.lightning import trainer_state
 from optracker.integrations.steps.schedule import MAX_KEPT_STEPS
 from optracker.settings import Settings
 
@@ -86,10 +99,14 @@ def test_the_files_the_summary_and_the_predictions(capsys, tmp_path):
 
 
 @pytest.mark.parametrize("bar", [pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar])
-def test_the_progress_bar_does_not_cut_into_the_summary(bar, capsys):
+def test_the_progress_bar_does_not_cut_into_the_summary(bar, capsys, monkeypatch):
+    monkeypatch.setattr(early_answer, "START_DELAY_S", 0)
     folder = "a_folder_with_a_name_so_long_that_it_would_be_wrapped_" * 2
     callback = OpTrackerCallback(targets=[], output_dir=folder)
-    fit([callback, bar()], enable_progress_bar=True)
+    shown, show = [], trainer_state.show_above_progress_bar
+    monkeypatch.setattr(trainer_state, "show_above_progress_bar", lambda *a: shown.append(show(*a)))
+    waiting = at_step(8, lambda: wait_until(lambda: shown))
+    fit([callback, bar()], waiting, enable_progress_bar=True)
     before, _, rest = capsys.readouterr().out.partition("\noptracker:")
     summary, files, after = rest.partition(f"Files:  {folder}\n")
     assert files and "Epoch" not in summary and "10/10" in after and "10/10" not in before

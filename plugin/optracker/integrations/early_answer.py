@@ -31,7 +31,7 @@ from optracker.trace.trace import read_trace
 START_DELAY_S = 3.0
 UPLOAD_DELAY_S = 10.0
 
-_NICENESS = 5
+_NICENESS = 10
 _TIDYING_S = 2.0
 
 News = Answer | LoggedRun | str

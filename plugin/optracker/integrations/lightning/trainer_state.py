@@ -109,13 +109,6 @@ def show_above_progress_bar(trainer: Any, text: str) -> None:
             terminal.show(text)
 
 
-def stop_live_progress_bar(trainer: Any) -> None:
-    """Rich's bar lives until teardown, rewraps what is printed and redraws itself below it."""
-    bar = trainer.progress_bar_callback
-    if isinstance(bar, lightning_classes("callbacks.RichProgressBar")) and bar.progress:
-        bar.progress.stop()
-
-
 def logger_destination(trainer: Any) -> Destination | None:
     """The run of the Trainer's MLflow logger. Only rank 0 has one."""
     for logger in trainer.loggers:

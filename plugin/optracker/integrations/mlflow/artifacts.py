@@ -13,7 +13,7 @@ from optracker.integrations.ownership import Fingerprints, fingerprint, usual_na
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-_FILES_TAG = "optracker.files"
+_FILES_TAG = "optracker-files"  # This is bookkeeping, unlike the public "optracker." tags.
 _OLD_RUNS_PARAM = "optracker/device"  # Versions 0.1 and 0.2 logged it, and no tag of their files.
 
 
