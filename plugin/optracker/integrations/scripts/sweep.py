@@ -31,7 +31,7 @@ from optracker.integrations.hydra.configs import (
 from optracker.integrations.mlflow.runs import compare_address
 from optracker.integrations.mlflow.uploading import upload
 from optracker.integrations.publishing import UPLOAD_LIMIT_S
-from optracker.integrations.signals import STOP_SIGNALS
+from optracker.integrations.signals import STOP_SIGNALS, deferred
 from optracker.report import terminal, text
 from optracker.report.sweep import Job, sweep_table
 
@@ -64,7 +64,8 @@ def sweep(
         start_ms = time.time() * 1000
         statuses.append(_run([*command, *flags, *job, *ours, *script]))
         rows.append(Job(name, {}, {}))
-        with suppress(OpTrackerError):  # the job has said what went wrong
+        # The job has said what went wrong, if anything has.
+        with deferred([signal.SIGTERM]), suppress(OpTrackerError):
             manifest, files, _ = run_folder.read(folder)
             if manifest.time_ms >= start_ms:
                 rows[-1] = Job(name, manifest.metrics, manifest.tags)
