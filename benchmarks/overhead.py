@@ -256,9 +256,11 @@ def _run_rows(name: str, workload: Workload, repeats: int, folder: Path) -> Iter
         OpTrackerCallback(every_n_steps=3, output_dir=folder),
     )
     answers_ms = []
-    for name in ("_answer", "_close"):
-        hook = getattr(callback, name)
-        setattr(callback, name, lambda *a, hook=hook: answers_ms.append(time_ms(lambda: hook(*a))))
+    for method in ("_answer", "_close"):
+        hook = getattr(callback, method)
+        setattr(
+            callback, method, lambda *a, hook=hook: answers_ms.append(time_ms(lambda: hook(*a)))
+        )
     # The early answer is another process's work, and no step waits for MLflow.
     with (
         mock.patch.object(publishing, "EarlyAnswer"),
