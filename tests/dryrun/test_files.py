@@ -246,7 +246,7 @@ def test_a_program_that_fails_unchecked_is_named_and_temporary_files_work(capfd)
     Path("results.csv").write_text("real")
     programs = """
         import tempfile
-        os.system("truncate -s 0 results.csv; mv results.csv old.csv")
+        os.system("export HF_TOKEN=letmein99; truncate -s 0 results.csv; mv results.csv old.csv")
         folder = tempfile.mkdtemp()
         subprocess.run(f"cp results.csv {folder} && mktemp > /dev/null", shell=True, check=True)
         os.rename(f"{folder}/results.csv", "copy.csv")
@@ -256,6 +256,7 @@ def test_a_program_that_fails_unchecked_is_named_and_temporary_files_work(capfd)
     trace = harmless(programs, TRAIN)
 
     assert 'mv results.csv old.csv" failed' in trace.notes[1]
+    assert "letmein" not in trace.notes[1]
     assert capfd.readouterr().out == "real\n"
 
 

@@ -41,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"optracker: Out of memory. {advice}", file=sys.stderr)
         return _USAGE_ERROR
     except KeyboardInterrupt:
+        if argv is None and arguments[:1] == ["run"]:
+            raise  # Python then ends by the signal, as it would have for the script
         return _INTERRUPTED
     except BrokenPipeError:
         # As after `| head`. Python flushes once more at exit, which must not fail again.

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from optracker.dryrun.callers import is_own_code
 from optracker.dryrun.guard import landlock
+from optracker.errors.redaction import redact
 
 _MOST_NAMED = 3
 _WORTH_A_WARNING_BYTES = 10**6
@@ -51,7 +52,7 @@ def refused(paths: Sequence[str], start: str) -> list[str]:
 
 
 def failed_programs(commands: Sequence[str]) -> list[str]:
-    return [f'The program "{commands[0]}" failed. {_ONLY_PYTHON}'] if commands else []
+    return [f'The program "{redact(commands[0])}" failed. {_ONLY_PYTHON}'] if commands else []
 
 
 def denial(error: BaseException, written: Mapping[str, int], start: str) -> str | None:
