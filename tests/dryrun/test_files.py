@@ -191,6 +191,7 @@ def test_a_large_memory_map_is_not_copied(capsys):
 
 
 def test_the_frameworks_own_saving():
+    pytest.importorskip("accelerate.utils.other")  # so that it holds the real `save_file`
     Path("llama").mkdir()
     Path("llama/config.json").write_text(
         '{"model_type": "llama", "hidden_size": 512, "intermediate_size": 512, "vocab_size": 999,'

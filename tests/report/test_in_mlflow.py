@@ -96,7 +96,7 @@ def test_the_run_page_and_the_compare_page(page, server, sweep):
     key = min(sweep.runs[0].data.metrics)  # the table draws only the rows in view
     for cell in (key, *(f"{round(run.data.metrics[key], 3):g}" for run in sweep.runs)):
         page.get_by_role("grid").get_by_text(cell, exact=True).first.wait_for()
-    page.get_by_text("summary.svg").dispatch_event("click")
+    page.get_by_text("summary.svg", exact=True).dispatch_event("click")
     drawn = (
         "[...document.images].filter((i) => i.src.startsWith('blob:') && i.naturalWidth === 360)"
     )

@@ -52,24 +52,23 @@ class Patches(ExitStack):
     def __init__(self, are_guards: bool = False) -> None:
         super().__init__()
         self.is_active, self.calls = True, 0
-        self._are_guards, self._aliased = are_guards, set[str]()
+        self._are_guards = are_guards
+        self._aliased: dict[Any, Any] = {}  # the wrappers to be spread, by their originals
         self._originals: dict[int, tuple[Any, Any]] = {}  # with its wrapper, by the wrapper's id
         self.callback(self._take_back, set(sys.modules))
 
     def wrap(self, owner: Any, *names: str, aliases: bool = False) -> Callable[[Function], None]:
         """The decorated function replaces each, and gets the original before its arguments.
 
-        With `aliases`, `spread_aliases` also replaces it where a module has imported it by name.
+        With `aliases`, `spread_aliases` also replaces it where a module holds it, under any name.
         """
 
         def install(replacement: Function) -> None:
             for name in names:
                 if hasattr(owner, name):
-                    self._wrap(owner, name, replacement)
+                    self._wrap(owner, name, replacement, aliases)
                 elif self._are_guards:
                     raise MissingGuard(f"{_name_of(owner)}.{name}")
-            if aliases:
-                self._aliased.update(names)
 
         return install
 
@@ -100,27 +99,19 @@ class Patches(ExitStack):
 
         self.callback(restore)
 
-    def spread_aliases(self) -> None:
-        """It looks at every module, so call it once after many `wrap`s."""
-        names, self._aliased = self._aliased, set()
-        if names:
-            self.spread(modules(), names)
+    def spread_aliases(self, classes: Iterable[type] = ()) -> None:
+        """It looks at every module, and at `classes`, so call it once after many `wrap`s."""
+        wrappers, self._aliased = self._aliased, {}
+        kinds = {staticmethod, *map(type, wrappers)}
+        for owner in (*modules(), *classes) if wrappers else ():
+            for name, value in names_in(owner).copy().items():
+                if type(value) is staticmethod and type(value.__func__) in kinds:
+                    if value.__func__ in wrappers:
+                        self.set(owner, name, staticmethod(wrappers[value.__func__]))
+                elif type(value) in kinds and value in wrappers:
+                    self.set(owner, name, wrappers[value])
 
-    def spread(self, owners: Iterable[Any], names: Set[str] | None = None) -> None:
-        """Put the wrappers wherever `owners` hold an original, under these names or under any."""
-        wrappers = {id(original): wrapper for original, wrapper in self._originals.values()}
-        kinds = {staticmethod, *(type(original) for original, _ in self._originals.values())}
-        for owner in owners:
-            held = names_in(owner).copy()
-            for name in held if names is None else held.keys() & names:
-                if type(value := held[name]) not in kinds:
-                    continue
-                is_static = type(value) is staticmethod
-                wrapper = wrappers.get(id(value.__func__ if is_static else value))
-                if wrapper is not None:
-                    self.set(owner, name, staticmethod(wrapper) if is_static else wrapper)
-
-    def _wrap(self, owner: Any, name: str, replacement: Function) -> None:
+    def _wrap(self, owner: Any, name: str, replacement: Function, aliases: bool) -> None:
         found = inspect.getattr_static(owner, name, None)
         kind = type(found) if isinstance(found, classmethod | staticmethod) else None
         original = found.__func__ if kind else getattr(owner, name)
@@ -142,6 +133,8 @@ class Patches(ExitStack):
         _replacements[id(original)], self._originals[id(wrapper)] = replacement, (original, wrapper)
         self.callback(release)
         self.set(owner, name, kind(wrapper) if kind else wrapper)
+        if aliases:
+            self._aliased[original] = wrapper
 
     def close(self) -> None:
         self.is_active = False

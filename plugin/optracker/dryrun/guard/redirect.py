@@ -41,19 +41,20 @@ def redirect_files(patches: Patches, overlay: Overlay) -> None:
     }
     for name, replacement in redirected.items():
         if hasattr(os, name):
-            patches.wrap(os, name)(_as_the_system_would(name, replacement))
+            patches.wrap(os, name, aliases=True)(_as_the_system_would(name, replacement))
     for name in ("exists", "lexists", "isdir", "isfile", "islink"):
         if inspect.isbuiltin(getattr(os.path, name)):  # on Windows these do without os.stat
-            patches.wrap(os.path, name)(calls.check)
-    patches.wrap(builtins, "open")(_open)
-    patches.wrap(io, "open_code")(lambda _, path: open(path, "rb"))  # noqa: SIM115
-    # Many modules hold one of these under a name of their own, and so do two modules' classes.
-    holders = (vars(module) for module in modules(("pathlib", "glob")))
-    classes = [value for names in holders for value in names.values() if type(value) is type]
-    patches.spread([*modules(), *classes])
+            patches.wrap(os.path, name, aliases=True)(calls.check)
+    patches.wrap(builtins, "open", aliases=True)(_open)
+    patches.wrap(io, "open_code", aliases=True)(lambda _, path: builtins.open(path, "rb"))  # noqa: SIM115
     _redirect_temporary_files(patches, overlay)
     patches.answer(SourceFileLoader, "set_data")  # it writes __pycache__
     patches.callback(importlib.invalidate_caches)  # the importers have listed the overlay
+
+
+def classes_that_hold_file_functions() -> list[type]:
+    holders = (vars(module) for module in modules(("pathlib", "glob")))
+    return [value for names in holders for value in names.values() if type(value) is type]
 
 
 def _redirect_temporary_files(patches: Patches, overlay: Overlay) -> None:

@@ -16,7 +16,7 @@ from optracker.dryrun.guard import landlock, process, remarks
 from optracker.dryrun.guard.audit import Watch
 from optracker.dryrun.guard.overlay import Overlay
 from optracker.dryrun.guard.programs import watch_programs
-from optracker.dryrun.guard.redirect import redirect_files
+from optracker.dryrun.guard.redirect import classes_that_hold_file_functions, redirect_files
 from optracker.dryrun.patches import MissingGuard, Patches
 from optracker.dryrun.threads import Family
 from optracker.errors import OpTrackerError, warn
@@ -78,7 +78,7 @@ class Sandbox:
         process.contain_signals(patches)
         process.contain_exit_handlers(patches)
         process.contain_log_files(patches)
-        patches.spread_aliases()
+        patches.spread_aliases(classes_that_hold_file_functions())
         try:
             return job()
         except BaseException as error:
