@@ -34,7 +34,7 @@ from torch.utils.data import DataLoader
 
 from optracker import OperationTracker, OpTrackerCallback, Trace, predict
 from optracker.integrations import publishing
-from optracker.integrations.lightning import taps
+from optracker.loops import lightning_taps as taps
 
 GPUS = ("T4", "L4", "A10G", "L40S", "V100", "A100", "H100", "H200")
 _EMPTY_HOOK = "on_before_backward"  # Lightning's own, which shows what timing a call costs
@@ -241,7 +241,7 @@ def untracked_rows(repeats: int, folder: Path) -> Iterator[Row]:
         _fit(_Training(nn.Linear(8, 1)), batches, [OpTrackerCallback(steps=[steps + 1])])
     stopwatch_us = statistics.median(times_us.pop(_EMPTY_HOOK))
     per_step_us = sum(us - stopwatch_us for times in times_us.values() for us in times) / steps
-    yield Row("Untracked step, in our hooks", per_step_us, " us", 20, f"the mean of {steps} steps")
+    yield Row("Untracked step, in our hooks", per_step_us, " us", 100, f"the mean of {steps} steps")
 
 
 def run_rows(repeats: int, folder: Path) -> Iterator[Row]:

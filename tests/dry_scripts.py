@@ -3,7 +3,7 @@
 from pathlib import Path
 from textwrap import dedent
 
-from optracker.integrations.scripts.dry import dry_run_script
+from optracker.integrations.scripts.dry import DryJob
 
 IMPORTS = "import sys, torch\nfrom torch import nn\nfrom torch.utils.data import DataLoader\n"
 
@@ -11,6 +11,11 @@ IMPORTS = "import sys, torch\nfrom torch import nn\nfrom torch.utils.data import
 def write(*parts, name="train.py"):
     Path(name).write_text(IMPORTS + "".join(map(dedent, parts)))
     return name
+
+
+def dry_run_script(script, arguments=(), overrides=()):
+    """The trace, and the settings."""
+    return DryJob.of_script([script, *arguments], overrides, None).trace()
 
 
 def traced(*parts, arguments=(), overrides=()):

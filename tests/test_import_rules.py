@@ -10,7 +10,7 @@ import pytest
 SOURCE = Path(__file__).resolve().parents[1] / "plugin" / "optracker"
 
 LAYERS = [
-    {"errors", "files", "imports"},
+    {"errors", "files", "imports", "signals"},
     {"parsing"},
     {"what_ifs"},
     {"trace"},
@@ -18,6 +18,8 @@ LAYERS = [
     {"settings", "overrides"},
     {"costs"},
     {"capture"},
+    {"jobs"},
+    {"loops"},
     {"dryrun"},
     {"prediction"},
     {"calibration"},
@@ -26,8 +28,22 @@ LAYERS = [
     {"integrations"},
     {"cli", "__main__", "__init__"},
 ]
+INTEGRATIONS = [
+    {"__init__", "folders", "ownership", "signal_watch", "demo"},
+    {"mlflow"},
+    {"run_folder"},
+    {"answer"},
+    {"early_answer"},
+    {"publishing"},
+    {"live_run"},
+    {"lightning"},
+    {"hydra"},
+    {"scripts"},
+]
 RANK = {package: rank for rank, layer in enumerate(LAYERS) for package in layer}
+INNER_RANK = {part: rank for rank, layer in enumerate(INTEGRATIONS) for part in layer}
 OUTER = {"integrations", "cli", "__init__", "__main__"}
+NEAR_TORCH = {"capture", "jobs", "loops", "dryrun"}
 FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "hydra", "omegaconf", "mlflow"}
 
 
@@ -42,30 +58,27 @@ def imports(source):
 def faults(path, source):
     package = Path(path).parts[0].removesuffix(".py")
     for name in imports(source):
-        library, other, *_ = (*name.split("."), "")
+        library, other, inner, *_ = (*name.split("."), "", "")
         if not library:
             yield f"{path}: a relative import hides its layer"
         if library == "optracker":
             if RANK.get(other, len(LAYERS)) > RANK[package]:
                 yield f"{path}: {other} comes after {package}"
-            if other == "capture" and package not in OUTER | {"capture", "dryrun"}:
-                yield f"{path}: only dry runs, integrations and cli import capture"
+            if other == package == "integrations":
+                own = Path(path).parts[1].removesuffix(".py")
+                if INNER_RANK[inner] > INNER_RANK[own]:
+                    yield f"{path}: {inner} comes after {own}"
+            if other == "capture" and package not in OUTER | NEAR_TORCH:
+                yield f"{path}: prediction and what follows it know only the trace"
         if library in FRAMEWORKS and package not in OUTER | {"overrides"}:
             yield f"{path}: only integrations and cli know {library}"
-        if library == "torch" and package not in (
-            "capture",
-            "dryrun",
-            "calibration",
-            "integrations",
-        ):
+        if library == "torch" and package not in NEAR_TORCH | {"calibration", "integrations"}:
             yield f"{path}: imports torch"
-    if not Path(path).as_posix().startswith(
-        ("capture/", "dryrun/", "integrations/scripts/")
-    ) and any(
+    if not Path(path).as_posix().startswith(("capture/", "loops/", "dryrun/")) and any(
         name.startswith("torch.") and "._" in name and "__" not in name
         for name in [*imports(source), *attributes(source)]
     ):
-        yield f"{path}: private torch APIs belong in capture"
+        yield f"{path}: private torch APIs belong in capture, loops or dryrun"
 
 
 def attributes(source):
@@ -89,6 +102,7 @@ def test_packages_import_only_what_their_layer_allows():
         ("analysis/a.py", "def f():\n    import mlflow"),
         ("prediction/a.py", "import torch"),
         ("integrations/a.py", "import torch\ntorch._C.anything()"),
+        ("integrations/lightning/a.py", "from optracker.integrations.scripts import factory"),
         ("trace/a.py", "from ..cli import main"),
     ],
 )

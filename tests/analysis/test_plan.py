@@ -6,11 +6,9 @@ import pytest
 
 from dry_scripts import write
 from optracker import OpTrackerError, plan, predict
-from optracker.analysis.planning import search
+from optracker.analysis.planning import at_largest_batches, search
 from optracker.cli import main
-from optracker.integrations.hydra.batch_plan import plan_largest_batches
-from optracker.integrations.hydra.workload import Workload
-from optracker.integrations.lightning.dry_run import trace_workload
+from optracker.integrations.scripts.dry import DryJob
 from optracker.report import logged
 from optracker.report.ranking import plan_summary, plan_table
 from optracker.settings import Settings
@@ -160,7 +158,7 @@ def test_an_impossible_deadline_fails_and_names_the_nearest(run_plan):
         ([], "Give a trace"),
         (["missing.json.gz"], "Cannot read"),
         (["trace.json.gz", "model=gpt"], "either one trace"),
-        (["trace.json.gz", "--largest-batch"], "need the model"),
+        (["trace.json.gz", "--config-dir", "."], "needs the model"),
         (["trace.json.gz", "--gpus", "0"], "from 1 to"),
         (["trace.json.gz", "--prices", "H100=-2"], "negative"),
     ],
@@ -215,8 +213,8 @@ def test_configs_give_the_model_and_the_settings_and_flags_beat_them(run_plan):
 
 def test_the_largest_batch_is_0_in_mlflow_where_none_fits():
     overrides = ["model=gpt", "model.layers=1", "model.width=8192", "model.sequence_length=4096"]
-    workload = Workload.compose([*overrides, "optracker.device=P4", "optracker.targets=[H100]"])
-    found = plan_largest_batches(workload, trace_workload(workload))
+    job = DryJob.of_configs([*overrides, "optracker.device=P4", "optracker.targets=[H100]"], None)
+    found = at_largest_batches(*job.trace(), {"gpus": [1]})
     metrics = logged.largest_batch_metrics(found)
     assert metrics["largest_batch/P4"] == metrics["largest_batch_samples_per_s/P4"] == 0
     step_s = found.estimates[0].prediction.run_time_ms / 1000

@@ -8,7 +8,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dry_scripts import traced
 from optracker import plan, predict
-from optracker.analysis.assessment import job_layout
 
 SETUP = """
 import lightning.pytorch as L
@@ -58,7 +57,7 @@ def dry_run(code):
 def test_a_dry_run_of_the_pasted_code_predicts_the_rows_time(given, job):
     (row,) = plan(job, "H100", **given)
     pasted = dry_run(row.code)
-    step = predict(pasted, "H100", **job_layout(pasted.facts, {}))
+    step = predict(pasted, "H100")
     # The fed step, since each dry run times the loader anew.
     assert step.fed_step_ms == pytest.approx(row.prediction.fed_step_ms, rel=0.03), row.code
     assert (step.samples_per_step, pasted.facts.planned_steps) == (16, 100)

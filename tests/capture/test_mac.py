@@ -9,6 +9,8 @@ from optracker import load_trace, predict
 from optracker.costs import count
 from optracker.trace import Call, TensorSpec
 
+pytestmark = pytest.mark.slow
+
 # A kernel that is registered for `linear` changes its autograd formula for the whole process.
 PROGRAM = """
 import torch

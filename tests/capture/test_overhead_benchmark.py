@@ -2,6 +2,8 @@ import pytest
 
 import overhead
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_ratio_is_the_median_over_turns():
     ours, theirs = iter([99, 2, 6, 100]), iter([1, 1, 2, 10])  # the first turn only warms up

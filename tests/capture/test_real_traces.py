@@ -5,6 +5,8 @@ import pytest
 import traces as benchmark
 from optracker import load_trace
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def traces(measurements):

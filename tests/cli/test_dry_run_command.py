@@ -4,14 +4,15 @@ import pytest
 
 from optracker import OpTrackerError, load_trace, predict
 from optracker.cli import main
-from optracker.integrations.hydra.workload import Workload
-from optracker.integrations.lightning.dry_run import trace_workload
+from optracker.integrations.scripts.dry import DryJob
+
+pytestmark = pytest.mark.slow
 
 SMALL = ["model=gpt", "model.layers=1"]
 
 
 def traced(*overrides, **arguments):
-    return trace_workload(Workload.compose([*SMALL, *overrides]), **arguments)
+    return DryJob.of_configs([*SMALL, *overrides], None, **arguments).trace()[0]
 
 
 def test_a_model_far_too_large_is_traced_saved_and_logged(tmp_path, capsys):
@@ -66,13 +67,17 @@ def test_the_trainers_precision_is_what_is_predicted(precision):
     assert configured.device_time_ms == pytest.approx(what_if.device_time_ms, rel=0.02)
 
 
-def test_another_batch_size_keeps_the_samples_of_the_run():
-    epochs = ("trainer.max_steps=-1", "+trainer.max_epochs=3", "+trainer.limit_train_batches=4")
+def test_the_runs_length_follows_its_epochs():
+    facts = traced("trainer.max_epochs=3", "+trainer.limit_train_batches=4").facts
 
-    own, larger = traced(*epochs).facts, traced(*epochs, batch_size=16).facts
+    assert (facts.batch_size, facts.planned_steps, facts.steps_follow_epochs) == (8, 12, True)
 
-    assert (own.batch_size, own.planned_steps, own.steps_follow_epochs) == (8, 12, True)
-    assert (larger.batch_size, larger.planned_steps) == (16, 6)
+
+def test_predict_is_traced_on_the_training_batches():
+    trace = traced(stage="predict")
+
+    assert {op.phase for op in trace.operations} == {"forward"}
+    assert (trace.facts.batch_size, trace.facts.planned_steps) == (8, None)
 
 
 @pytest.mark.parametrize(

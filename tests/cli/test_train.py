@@ -10,7 +10,7 @@ from optracker.cli import main
 from optracker.integrations import publishing
 from optracker.integrations.hydra import job
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("store")]
 
 SHORT = ["trainer.max_steps=2", "trainer.accelerator=cpu", "trainer.enable_progress_bar=false"]
 

@@ -14,10 +14,9 @@ from textwrap import dedent
 import pytest
 
 from disk import snapshot
-from dry_scripts import calls, write
+from dry_scripts import calls, dry_run_script, write
 from optracker import OpTrackerError
 from optracker.dryrun.guard import landlock
-from optracker.integrations.scripts.dry import dry_run_script
 
 SETUP = """
     import glob, io, json, os, pickle, shutil, subprocess
@@ -285,6 +284,7 @@ def test_a_guard_that_cannot_be_installed_stops_the_dry_run(name, monkeypatch):
         harmless("raise AssertionError('the script has started')")
 
 
+@pytest.mark.slow
 def test_cleanup_after_the_traced_step_does_no_harm_in_the_real_command(tmp_path):
     for name in ("best.pt", "log.txt", "results.json"):
         Path(name).write_text("real")

@@ -30,7 +30,7 @@ from lightning_jobs import store as store
 from optracker import Observer, OpTrackerCallback, OpTrackerError, get_device, load_trace, predict
 from optracker.integrations import early_answer
 from optracker.integrations.lightning import trainer_state
-from optracker.integrations.steps.schedule import MAX_KEPT_STEPS
+from optracker.loops.schedule import MAX_KEPT_STEPS
 from optracker.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("store")

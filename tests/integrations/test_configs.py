@@ -7,14 +7,12 @@ import sys
 import zipfile
 
 import pytest
-import torch
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.utils import get_class
 
 from lightning_jobs import ROOT
 from optracker.integrations.hydra.configs import compose_config, plain, settings_of
-from optracker.integrations.hydra.workload import Workload
 from optracker.settings import Settings
 
 
@@ -29,14 +27,6 @@ def test_a_models_config_holds_its_constructors_defaults(model):
     values = plain(compose_config([f"model={model}"]), "model")
     parameters = inspect.signature(get_class(values.pop("_target_"))).parameters
     assert values == {name: parameter.default for name, parameter in parameters.items()}
-
-
-def test_a_batch_of_another_size_keeps_its_tokens():
-    workload = Workload.compose(["model.batch_size=2", "model.width=8", "model.sequence_length=5"])
-    tokens, _ = workload.make_batch()
-    more_tokens, labels = workload.make_batch(3)
-    assert (workload.batch_size, labels.shape) == (2, (3, 5))
-    assert torch.equal(more_tokens, tokens[[0, 1, 0]])
 
 
 def test_another_app_sees_our_one_group_and_keeps_its_own_keys(tmp_path):

@@ -13,6 +13,8 @@ from mlflow import MlflowClient
 from lightning_jobs import FILES, TINY_GPT, artifacts, run_folders, runs
 from lightning_jobs import store as store
 
+pytestmark = pytest.mark.slow
+
 
 def python(*arguments, **environment):
     done = subprocess.run(

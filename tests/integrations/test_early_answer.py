@@ -34,7 +34,7 @@ from optracker.integrations.hydra.logger import impatient_logger
 from optracker.integrations.mlflow.manifest import Manifest
 from optracker.integrations.mlflow.runs import Destination, LoggedRun
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("store")]
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
+from dry_scripts import dry_run_script
 from lightning_jobs import ROOT, run_folders, runs
 from lightning_jobs import store as store
 from optracker import load_trace
-from optracker.integrations.scripts.dry import dry_run_script
 
 
 @pytest.fixture

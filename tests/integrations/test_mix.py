@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_jobs import Net, fit, silent
 from optracker import predict
 from optracker.analysis import assess
-from optracker.integrations.steps.batches import elements_of
+from optracker.loops.batches import elements_of
 from optracker.report import terminal
 
 LENGTHS = (torch.randn(150, generator=torch.Generator().manual_seed(0)) * 0.7 + 4).exp()

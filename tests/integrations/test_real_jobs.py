@@ -19,7 +19,7 @@ from lightning_jobs import store as store
 from optracker import OpTrackerCallback
 from optracker.integrations.demo import GPT, LSTM, ResNet
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("store")]
 
 
 def phases(trace, name):

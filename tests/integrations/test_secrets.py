@@ -13,6 +13,8 @@ from optracker.errors import redaction
 from optracker.errors.redaction import public_uri, redact, redact_config, redact_override
 from optracker.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _nothing_remembered(monkeypatch):

@@ -21,7 +21,10 @@ from optracker.prediction.memory import (
     context_bytes,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning", "ignore:::lightning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:::pytorch_lightning", "ignore:::lightning"),
+]
 
 CONTEXT_BYTES = context_bytes(get_device("H100"))
 ROWS, WIDTH, DEPTH = 2**16, 256, 16
@@ -239,7 +242,11 @@ def test_a_trace_without_storages_cannot_tell(measurements):
 
 @pytest.mark.parametrize(
     ("options", "share"),
-    [({"gpus": 4, "strategy": "fsdp"}, 1), ({"gpus": 8, "strategy": "fsdp"}, 1 / 2), ({}, 4)],
+    [
+        ({"gpus": 4, "strategy": "fsdp"}, 1),
+        ({"gpus": 8, "strategy": "fsdp"}, 1 / 2),
+        ({"gpus": 1}, 4),
+    ],
 )
 def test_a_sharded_trace_holds_a_share_of_the_weights(heavy, options, share):
     facts = replace(heavy.facts, origin="live", strategy="fsdp", world_size=4)

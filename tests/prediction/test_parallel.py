@@ -102,7 +102,7 @@ def test_fsdp_holds_as_much_as_fully_shard_and_says_what_it_assumes():
     assert any("wrap each block" in note for note in step.notes)
 
 
-@pytest.mark.parametrize("what_ifs", [{}, {"gpus": 16, "strategy": "fsdp"}])
+@pytest.mark.parametrize("what_ifs", [{"gpus": 1}, {"gpus": 16, "strategy": "fsdp"}])
 def test_a_trace_taken_under_fully_shard_is_not_read_as_whole(what_ifs):
     sharded, plain = (predict(trace_under(wrap), "H100", **what_ifs) for wrap in (fsdp, None))
     assert sharded.memory.weights_bytes == pytest.approx(plain.memory.weights_bytes, rel=0.01)

@@ -5,6 +5,7 @@ Linear(64, 128), a ReLU and a Linear(128, 10) on batches of 32, from 0.2.0 on wi
 and a worker. The device file's timing is made up.
 """
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -71,3 +72,18 @@ def test_no_key_of_mlflow_has_gone():
     assert logged.metrics(assessment).keys() >= manifest["metrics"].keys()
     assert logged.params(settings, trace, assessment).keys() >= manifest["params"].keys()
     assert logged.tags(assessment).keys() >= manifest["tags"].keys()
+
+
+@pytest.mark.parametrize(
+    ("stored", "strategy", "unmodelled"),
+    [("deepspeed", "zero2", None), ("modelparallel", None, ("the strategy modelparallel",))],
+)
+def test_a_strategy_that_was_named_after_its_class(stored, strategy, unmodelled):
+    document = json.loads(gzip.decompress(Path("run/trace.json.gz").read_bytes()))
+    document["facts"] |= {"strategy": stored, "world_size": 2}
+    Path("old.json").write_text(json.dumps(document))
+
+    trace = load_trace("old.json")
+
+    assert (trace.facts.strategy, trace.facts.unmodelled_settings) == (strategy, unmodelled)
+    assert predict(trace, "L4").options.gpus == 2

@@ -17,6 +17,8 @@ from mlflow import MlflowClient
 
 from optracker.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 class Sweep(NamedTuple):
     store: str

@@ -18,6 +18,8 @@ from optracker.trace import Storage
 from report_size import large_trace
 from report_traces import HOSTILE_NAMES, gpt, hostile_trace, made_trace, matmuls, tower, with_facts
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def show(page):

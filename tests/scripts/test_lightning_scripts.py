@@ -2,9 +2,8 @@
 
 import pytest
 
-from dry_scripts import calls, traced, write, written
+from dry_scripts import calls, dry_run_script, traced, write, written
 from optracker import OpTrackerError, predict
-from optracker.integrations.scripts.dry import dry_run_script
 
 MODEL = """
     import {package} as L

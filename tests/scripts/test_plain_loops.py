@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from dry_scripts import calls, traced, write, written
+from dry_scripts import calls, dry_run_script, traced, write, written
 from optracker import OpTrackerError, predict
-from optracker.integrations.scripts.dry import dry_run_script
 
 SETUP = """
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2)).cuda()

@@ -16,6 +16,8 @@ from lightning_jobs import store as store
 from optracker import load_trace, predict
 from optracker.cli import main
 
+pytestmark = pytest.mark.slow
+
 tomllib = pytest.importorskip("tomllib")
 
 ROOT = Path(__file__).resolve().parents[2]

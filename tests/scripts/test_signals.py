@@ -11,10 +11,13 @@ import pytest
 from lightning_jobs import FILES, artifacts, runs, wait_until
 from lightning_jobs import store as store
 from optracker.cli import main
-from optracker.integrations.scripts import signal_watch
-from optracker.integrations.signals import deferred
+from optracker.integrations import signal_watch
+from optracker.signals import deferred
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals"),
+]
 
 START = """
 import pathlib, signal, sys, time, torch

@@ -1,10 +1,8 @@
 """Everything that the reports say about one trace."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from optracker.analysis import units
 from optracker.analysis.estimate import Estimate
@@ -16,8 +14,7 @@ from optracker.devices import Device, distinct, find_device
 from optracker.errors import OpTrackerError
 from optracker.prediction import Prediction, predict
 from optracker.settings import Settings
-from optracker.trace import RunFacts, Trace
-from optracker.what_ifs import WhatIfs
+from optracker.trace import Trace
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -56,7 +53,7 @@ class Assessment:
         if device is None or facts.origin != "live" or not facts.plain_step_ms:
             return None
         try:
-            return predict(self.trace, device, anchor=False, **job_layout(facts, {}))
+            return predict(self.trace, device, anchor=False)
         except OpTrackerError:
             return None
 
@@ -89,29 +86,14 @@ def assess(trace: Trace, settings: Settings | None = None, *, anchor: bool = Tru
     """Predict `trace` on the settings' device and targets. Only the device's faults are raised."""
     settings = settings or Settings()
     device, *targets = devices_of(trace, settings)
-    changes = job_layout(trace.facts, settings.what_ifs) | {"anchor": anchor}
-    estimates = [Estimate.of(trace, device, settings, **changes)]
+    estimates = [Estimate.of(trace, device, settings, anchor=anchor)]
     unsupported = {}
     for target in targets:
         try:
-            estimates.append(Estimate.of(trace, target, settings, **changes))
+            estimates.append(Estimate.of(trace, target, settings, anchor=anchor))
         except OpTrackerError as error:
             unsupported[target.name] = str(error)
     return Assessment(trace, tuple(estimates), unsupported, Goal.of(settings), settings)
-
-
-def job_layout(facts: RunFacts, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The job's own GPUs, nodes and strategy, as far as the `given` what-ifs leave them open."""
-    layout: dict[str, Any] = {}
-    if facts.origin == "imported":  # one rank's profile, with its collectives as they were measured
-        return layout
-    if "gpus" not in given and (facts.world_size or 1) > 1:
-        layout["gpus"] = facts.world_size
-        if (facts.nodes or 1) > 1:
-            layout["nodes"] = facts.nodes
-    with suppress(OpTrackerError):  # the first release named strategies that no what-if takes
-        layout |= WhatIfs(strategy=facts.strategy).what_ifs
-    return {name: value for name, value in layout.items() if name not in given}
 
 
 def devices_of(trace: Trace, settings: Settings) -> list[Device]:

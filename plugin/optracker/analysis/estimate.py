@@ -11,6 +11,7 @@ from optracker.analysis.verdict import verdict
 from optracker.devices import Device
 from optracker.devices.rent import Rent, rent
 from optracker.prediction import Prediction, predict
+from optracker.prediction.options import job_layout
 from optracker.settings import Settings
 from optracker.trace import RunFacts, Trace
 
@@ -90,6 +91,7 @@ class Estimate:
     def of(cls: type[_E], trace: Trace, device: Device, settings: Settings, **changes: Any) -> _E:
         """`changes` are keywords of `predict`, which beat the settings' own."""
         what_if = settings.what_ifs | changes
+        what_if |= job_layout(trace.facts, what_if)
         rented = _rent(device, what_if, settings)
         if rented and rented.instances > 1:
             what_if["nodes"] = rented.instances

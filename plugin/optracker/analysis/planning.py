@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -12,6 +12,7 @@ from optracker import parsing
 from optracker.analysis.assessment import devices_of
 from optracker.analysis.estimate import RunLength
 from optracker.analysis.goal import Goal
+from optracker.analysis.largest_batch import largest_batch
 from optracker.analysis.rows import Row
 from optracker.analysis.search import Choice, Trial, best_recipes
 from optracker.analysis.search.space import EVERYTHING, Alternatives, Space
@@ -158,21 +159,26 @@ def search(
     return replace(ranked, unsupported=[*ranked.unsupported, *left_out])
 
 
-def survey(
-    trace: Trace,
-    settings: Settings,
-    lists: Lists,
-    trace_for: Callable[[Choice], Trace],
-    progress: Progress[Any] = iter,
+def at_largest_batches(
+    trace: Trace, settings: Settings, lists: Lists, progress: Progress[Any] = iter
 ) -> Plan:
-    """Each choice as it is, but on a trace of its own. The run keeps its samples."""
+    """Each choice at the largest batch that fits it, or at 1. The run keeps its samples."""
     _check(trace, settings)
     length = RunLength.of(trace.facts, settings.total_steps)._replace(shared=True, divisible=True)
+
+    def row_at(choice: Choice, batch_size: int) -> Row:
+        return Row.of(
+            trace, choice.device, settings, **{**choice.what_if, "batch_size": batch_size}
+        )
+
+    def largest(choice: Choice) -> Row:
+        size = largest_batch(lambda n: row_at(choice, n).prediction, trace.facts.batch_size or 1)
+        return replace(row_at(choice, size or 1), length=length)
+
     outcomes: list[tuple[Choice, Row | OpTrackerError]] = []
     for choice in progress(choices(trace, settings, lists)):
         try:
-            row = Row.of(trace_for(choice), choice.device, settings, **choice.what_if)
-            outcomes.append((choice, replace(row, length=length)))
+            outcomes.append((choice, largest(choice)))
         except OpTrackerError as error:
             outcomes.append((choice, error))
     return _ranked(trace, settings, outcomes)

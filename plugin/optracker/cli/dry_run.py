@@ -3,10 +3,9 @@
 import argparse
 import atexit
 import gc
-from pathlib import Path
 
 from optracker.cli.run import add_overrides, check_overrides
-from optracker.errors import OpTrackerError
+from optracker.errors import OpTrackerError, forgiving
 from optracker.integrations.scripts.progress import progress
 
 TAKES_SCRIPT = True
@@ -48,64 +47,39 @@ def run(args: argparse.Namespace) -> int:
     gc.set_threshold(100_000, 50, 1000)
     atexit.register(gc.freeze)
     try:
-        return _run_script(args) if args.script else _run_configs(args)
+        return _predict(args)
     finally:
         gc.set_threshold(*thresholds)
 
 
-def _run_script(args: argparse.Namespace) -> int:
+def _predict(args: argparse.Namespace) -> int:
+    # These import torch, which --help does without.
+    from optracker.analysis.planning import at_largest_batches
     from optracker.integrations.mlflow.runs import Destination
     from optracker.integrations.publishing import publish
-    from optracker.integrations.scripts.dry import GROUPS, trace_script
-    from optracker.integrations.scripts.options import read_options
+    from optracker.integrations.scripts.dry import DryJob
     from optracker.integrations.scripts.understood import understood
-    from optracker.report import terminal
-
-    script, *arguments = args.script
-    options = read_options(args.overrides, args.config_dir, GROUPS)
-    name = options.logger["run_name"] or f"{Path(script).name} (dry run)"
-    destination = Destination.new(**options.logger | {"run_name": name})
-    trace, settings = trace_script(script, arguments, options)
-    terminal.show(f"\n{understood(Path(script).name, trace, settings)}")
-    with progress("predicting"):
-        published = publish(trace, settings, destination)
-    return 0 if published.assessment and published.folder else 1
-
-
-def _run_configs(args: argparse.Namespace) -> int:
-    # These import torch, which --help does without.
-    from optracker.integrations.hydra.batch_plan import plan_largest_batches
-    from optracker.integrations.hydra.configs import compose_config, destination_of, plain
-    from optracker.integrations.hydra.workload import Workload
-    from optracker.integrations.lightning.dry_run import trace_workload
-    from optracker.integrations.publishing import forgiving, publish
-    from optracker.integrations.scripts.understood import understood
-    from optracker.prediction import check_options
     from optracker.report import logged, ranking, terminal
 
-    config = compose_config(args.overrides, args.config_dir)
-    if not isinstance(config.largest_batch, bool):
-        raise OpTrackerError(
-            f"largest_batch: expected true or false, not {config.largest_batch!r}."
-        )
-    workload = Workload(config)
-    settings = workload.settings = workload.settings.with_overrides()
-    check_options(settings.main_device(None), **settings.what_ifs)
-    with progress(f"tracing {workload.name}"):
-        trace = trace_workload(workload, stage=args.stage)
-
+    if args.script:
+        job = DryJob.of_script(args.script, args.overrides, args.config_dir)
+    else:
+        job = DryJob.of_configs(args.overrides, args.config_dir, args.stage)
+    logger = job.options.logger
+    run_name = logger.get("run_name") or f"{job.run_name} (dry run)"
+    destination = Destination.new(
+        run_name, logger.get("tracking_uri"), logger.get("experiment_name")
+    )
+    trace, settings = job.trace()
+    terminal.show(f"\n{understood(job.name, trace, settings)}")
     plan = None
-    if config.largest_batch:
-        with (
-            forgiving("The largest batches were not found"),
-            progress("finding the largest batches"),
-        ):
-            plan = plan_largest_batches(workload, trace, args.stage)
-    name = plain(config, "logger").get("run_name") or f"{workload.name} (dry run)"
-    metrics = logged.largest_batch_metrics(plan) if plan else None
-    terminal.show(understood("the configs", trace, settings))
-    published = publish(trace, settings, destination_of(config, str(name)), extra_metrics=metrics)
+    with progress("predicting"):
+        if job.wants_largest_batch:
+            with forgiving("The largest batches were not found"):
+                plan = at_largest_batches(trace, settings, {"gpus": [settings.gpus or 1]})
+        metrics = logged.largest_batch_metrics(plan) if plan else None
+        published = publish(trace, settings, destination, extra_metrics=metrics)
     if plan:
         terminal.show(f"\n{ranking.plan_table(plan, len(plan.estimates), batches=True)}")
-    is_whole = published.assessment and published.folder and bool(plan) == config.largest_batch
+    is_whole = published.assessment and published.folder and bool(plan) == job.wants_largest_batch
     return 0 if is_whole else 1

@@ -5,13 +5,12 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from optracker.analysis.planning import search, survey
+from optracker.analysis.planning import at_largest_batches, search
 from optracker.analysis.savings import best_saving
-from optracker.analysis.search import Choice
 from optracker.capture.loading import load_trace
 from optracker.cli import flags
 from optracker.devices.document import is_yaml_path
@@ -32,7 +31,7 @@ _OVERRIDE = re.compile(r"[^=]+=|~\w")
 class _Subject(NamedTuple):
     trace: Trace
     settings: Settings
-    trace_for: Callable[[Choice], Trace] | None = None
+    wants_largest_batch: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--largest-batch",
         action="store_true",
-        help="run each choice at the largest batch that fits it (needs the configs)",
+        help="run each choice at the largest batch that fits it",
     )
     parser.add_argument(
         "--top",
@@ -65,18 +64,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    trace, settings, trace_for = _subject(args)
+    is_trace = not args.script and _names_trace(args)
+    trace, settings, wants_largest_batch = (_from_trace if is_trace else _from_dry_run)(args)
+    wants_largest_batch |= args.largest_batch
     typed = {name: getattr(args, name) for name in WHAT_IFS}
     lists = {name: flags.items(each) for name, each in typed.items() if isinstance(each, list)}
-    if trace_for is None:
+    if not wants_largest_batch:
         plan = search(trace, settings, lists, progress=partial(_with_progress, "Planning"))
         saving = best_saving(plan, partial(_with_progress, "Trying less precision"))
     else:
-        plan = survey(trace, settings, lists, trace_for, partial(_with_progress, "Planning"))
+        plan = at_largest_batches(trace, settings, lists, partial(_with_progress, "Planning"))
         saving = None
     if args.json:
         terminal.show(plan_json(plan, saving))
-    elif trace_for is not None:
+    elif wants_largest_batch:
         terminal.show(plan_table(plan, args.top or _ROWS, batches=True))
     else:
         terminal.show(plan_summary(plan, saving, args.top))
@@ -84,12 +85,6 @@ def run(args: argparse.Namespace) -> int:
         return 0
     print("", *text.wrapped(f"optracker: {plan.recommendation}"), sep="\n", file=sys.stderr)
     return _NOTHING_WILL_DO
-
-
-def _subject(args: argparse.Namespace) -> _Subject:
-    if args.script:
-        return _from_script(args)
-    return _from_trace(args) if _names_trace(args) else _from_configs(args)
 
 
 def _names_trace(args: argparse.Namespace) -> bool:
@@ -114,45 +109,28 @@ def _is_override(source: str) -> bool:
 
 
 def _from_trace(args: argparse.Namespace) -> _Subject:
-    if args.largest_batch or args.config_dir:
+    if args.config_dir:
         raise OpTrackerError(
-            "--largest-batch and --config-dir need the model, which a trace does not hold. "
+            "--config-dir needs the model, which a trace does not hold. "
             "Give overrides instead, such as model._target_=my_file.MyModule."
         )
     settings = flags.settings(args)
     return _Subject(load_trace(args.sources[0], gpu=args.gpu), settings)
 
 
-def _from_script(args: argparse.Namespace) -> _Subject:
-    from optracker.integrations.scripts.dry import dry_run_script  # which imports torch
-
-    if args.largest_batch or args.gpu:
-        raise OpTrackerError(
-            "--largest-batch and --gpu do not apply to a script. Use --batch-size and --device."
-        )
-    flags.settings(args)  # a wrong flag should not wait for the dry run
-    script, *arguments = args.script
-    with contextlib.redirect_stdout(sys.stderr):  # the script's prints are no part of the plan
-        trace, settings = dry_run_script(script, arguments, args.sources, args.config_dir)
-    return _Subject(trace, flags.settings(args, settings))
-
-
-def _from_configs(args: argparse.Namespace) -> _Subject:
-    # These import torch, which a plan of a saved trace does without.
-    from optracker.integrations.hydra.batch_plan import at_largest_batch
-    from optracker.integrations.hydra.configs import compose_config
-    from optracker.integrations.hydra.workload import Workload
-    from optracker.integrations.lightning.dry_run import trace_workload
+def _from_dry_run(args: argparse.Namespace) -> _Subject:
+    from optracker.integrations.scripts.dry import DryJob  # which imports torch
 
     if args.gpu is not None:
         raise OpTrackerError("--gpu names the GPU that ran a trace. Plan for one with --device.")
-    config = compose_config(args.sources, args.config_dir)
-    workload = Workload(config)
-    settings = flags.settings(args, workload.settings)
-    trace = trace_workload(workload)
-    if args.largest_batch or config.get("largest_batch"):
-        return _Subject(trace, settings, at_largest_batch(workload, trace))
-    return _Subject(trace, settings)
+    flags.settings(args)  # a wrong flag should not wait for the dry run
+    if args.script:
+        job = DryJob.of_script(args.script, args.sources, args.config_dir)
+    else:
+        job = DryJob.of_configs(args.sources, args.config_dir)
+    with contextlib.redirect_stdout(sys.stderr):  # the job's prints are no part of the plan
+        trace, settings = job.trace()
+    return _Subject(trace, flags.settings(args, settings), job.wants_largest_batch)
 
 
 def _with_progress(title: str, among: Sequence[Any]) -> Iterable[Any]:

@@ -1,11 +1,7 @@
 """Telling whose code is calling: the user's own, or an installed package's."""
 
-import sys
-from collections.abc import Iterator
-from types import FrameType
-
 from optracker.capture.fake.values import calling_frame
-from optracker.capture.live.lines import is_users
+from optracker.capture.live.lines import frames, is_users
 
 _FRAMEWORKS = {"accelerate", "bitsandbytes", "deepspeed", "peft", "torchao", "transformers"}
 
@@ -38,11 +34,3 @@ def is_importing_a_package() -> bool:
     modules = (f.f_code.co_filename for f in frames() if f.f_code.co_name == "<module>")
     innermost = next(modules, None)
     return innermost is not None and not is_own_code(innermost)
-
-
-def frames() -> Iterator[FrameType]:
-    """This thread's frames, innermost first."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back

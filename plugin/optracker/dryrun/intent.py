@@ -10,6 +10,8 @@ from torch.nn import Module
 
 from optracker.capture.fake import FakeMode
 from optracker.dryrun.guard.sandbox import Sandbox
+from optracker.jobs import JobSpec
+from optracker.jobs.fsdp import Unit, from_fsdp2
 from optracker.parsing import PRECISIONS
 from optracker.settings import Settings
 
@@ -27,7 +29,10 @@ class Intent:
         trainer_overrides: Arguments that beat those of the job's Lightning Trainer.
         on_fit: Given by whoever follows a script, and called with the Trainer that starts to fit.
         on_compiled_call: Likewise, with the arguments of a compiled function.
-        facts, what_ifs, unmodelled: For the trace's `RunFacts`.
+        stage: Whether `on_fit` is for the Trainer's "train" or its "predict".
+        spec: What the job has asked for so far.
+        fsdp2_units: The arguments of its calls of `fully_shard`.
+        validation_facts: How often it validates, as keywords of `RunFacts`.
         chosen: The modules of the facts "sharded_modules", "checkpointed_modules" and
             "compiled_modules".
         coded_settings: Those of an OpTrackerCallback that the job has.
@@ -41,10 +46,11 @@ class Intent:
     trainer_overrides: Mapping[str, Any] = field(default_factory=dict)
     on_fit: Callable[[Any], None] | None = None
     on_compiled_call: Callable[[Any], None] | None = None
+    stage: str = "train"
     mode: FakeMode = field(default_factory=FakeMode)
-    facts: dict[str, Any] = field(default_factory=dict)
-    what_ifs: dict[str, Any] = field(default_factory=dict)
-    unmodelled: list[str] = field(default_factory=list)
+    spec: JobSpec = field(default_factory=JobSpec)
+    fsdp2_units: list[Unit] = field(default_factory=list)
+    validation_facts: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     chosen: dict[str, list[Module]] = field(default_factory=dict)
     coded_settings: Settings | None = None
@@ -59,12 +65,19 @@ class Intent:
 
     @property
     def world_size(self) -> int:
-        return int(self.facts.get("world_size") or self.settings.gpus or 1)
+        return self.spec.world_size or self.settings.gpus or 1
 
     @property
     def ranks(self) -> int:
         """Those that share the data."""
-        return max(self.world_size // int(self.what_ifs.get("tensor_parallel", 1)), 1)
+        return max(self.world_size // (self.spec.tensor_parallel or 1), 1)
+
+    def ask(self, **what_ifs: Any) -> None:
+        """Note a part of the job's recipe that the traced operations will not show."""
+        self.spec |= JobSpec(what_ifs=what_ifs)
+
+    def cannot_model(self, setting: str) -> None:
+        self.spec |= JobSpec(unmodelled=(setting,))
 
     def unrecorded(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function whose work is no part of a step, such as one that saves a checkpoint."""
@@ -76,7 +89,7 @@ class Intent:
 
     def checkpoint(self, modules: Iterable[Module]) -> None:
         if modules := list(modules):
-            self.what_ifs.setdefault("checkpointing", "full")
+            self.ask(checkpointing=self.spec.what_ifs.get("checkpointing", "full"))
             self.choose("checkpointed_modules", modules)
 
     def autocast_for(self, model: Module) -> AbstractContextManager[Any]:
@@ -85,25 +98,19 @@ class Intent:
         A CPU autocasts by other rules than a GPU, whose rules `predict` applies. So it is on only
         for half-precision weights, which cannot meet fp32 ones without it.
         """
-        half = PRECISIONS[self.facts.get("precision", "32-true")][1]
+        half = PRECISIONS[self.spec.precision or "32-true"][1]
         if half is None or all(weight.element_size() != 2 for weight in model.parameters()):
             return nullcontext()
         return torch.autocast("cpu", getattr(torch, half))
 
     def run_facts(self, model: Module) -> dict[str, Any]:
         names = {id(module): name for name, module in model.named_modules()}
-        chosen = {
+        chosen: dict[str, Any] = {
             fact: tuple(dict.fromkeys(names[id(m)] for m in modules if id(m) in names))
             for fact, modules in self.chosen.items()
         }
         if "sharded_modules" in chosen:  # the whole model always is
             chosen["sharded_modules"] = tuple(filter(None, chosen["sharded_modules"]))
-        return {
-            "world_size": self.world_size,
-            "nodes": self.settings.nodes or 1,
-            "strategy": "ddp" if self.world_size > 1 else None,
-            "what_ifs": dict(self.what_ifs) or None,
-            "unmodelled_settings": tuple(dict.fromkeys(self.unmodelled)) or None,
-            **chosen,
-            **self.facts,
-        }
+        layout = JobSpec(world_size=self.world_size, nodes=self.settings.nodes)
+        spec = layout | from_fsdp2(self.fsdp2_units) | self.spec | JobSpec(**chosen)
+        return spec.facts(is_dry=True) | self.validation_facts

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from optracker.dryrun.threads import in_dry_run
-from optracker.errors import OpTrackerError
+from optracker.errors import OpTrackerError, warn
 
 Function = Callable[..., Any]
 
@@ -43,7 +43,8 @@ class Patches(ExitStack):
     """Closing it puts the originals back, also in the modules that have imported one meanwhile.
 
     Args:
-        are_guards: Whether a name that the library lacks stops the job. Else it is passed over.
+        are_guards: Whether a name that the library lacks stops the job. Otherwise a public name is
+            passed over, since the job cannot call it either, and a private one gives a warning.
 
     Attributes:
         calls: How many calls the replacements have taken.
@@ -69,6 +70,8 @@ class Patches(ExitStack):
                     self._wrap(owner, name, replacement, aliases)
                 elif self._are_guards:
                     raise MissingGuard(f"{_name_of(owner)}.{name}")
+                elif name.startswith("_"):
+                    warn(f"{_name_of(owner)}.{name} is gone, so this dry run may be wrong.")
 
         return install
 

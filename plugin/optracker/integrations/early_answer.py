@@ -23,7 +23,7 @@ from optracker.integrations.mlflow.runs import LoggedRun
 from optracker.integrations.mlflow.store import with_store
 from optracker.integrations.mlflow.uploading import upload
 from optracker.integrations.ownership import TRACE_FILE
-from optracker.integrations.signals import deferred
+from optracker.signals import deferred
 from optracker.trace.trace import read_trace
 
 # Both delays count from the saving of the trace. A fit that ends sooner does this work once, at its

@@ -24,9 +24,9 @@ from optracker.integrations.mlflow.manifest import KILLED, RUNNING
 from optracker.integrations.mlflow.runs import Destination, LoggedRun
 from optracker.integrations.mlflow.uploading import upload
 from optracker.integrations.ownership import TRACE_FILE, renaming_notes
-from optracker.integrations.signals import STOP_SIGNALS, deferred
 from optracker.report import terminal, text
 from optracker.settings import Settings
+from optracker.signals import STOP_SIGNALS, deferred
 from optracker.trace import Trace
 
 __all__ = ["UPLOAD_LIMIT_S", "Published", "Publisher", "deferred_for_end", "forgiving", "publish"]

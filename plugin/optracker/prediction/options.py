@@ -14,7 +14,7 @@ from optracker.prediction.graph import Group
 from optracker.prediction.passes.blocks import block_finder
 from optracker.prediction.passes.compiler.compiled import COMPILED_NAMES
 from optracker.prediction.timing.hardware import attention_backends, lineage
-from optracker.trace import Optimizer, Step, Trace
+from optracker.trace import Optimizer, RunFacts, Step, Trace
 from optracker.what_ifs import WHAT_IFS, WhatIfs
 
 _BY_DTYPES = {dtypes: name for name, dtypes in PRECISIONS.items()}
@@ -107,9 +107,10 @@ def check_options(device: Device, **what_ifs: Any) -> None:
 def resolve_options(trace: Trace, **what_ifs: Any) -> Options:
     """What is not given is as the job asks, and else as recorded."""
     given = WhatIfs(**what_ifs).what_ifs
+    given |= job_layout(trace.facts, given)
     stored: Mapping[str, Any] = trace.facts.what_ifs or {}  # a later release may know more
     job = WhatIfs(**{name: stored[name] for name in WHAT_IFS if name in stored}).what_ifs
-    if given.get("gpus", 1) % job.get("tensor_parallel", 1):
+    if given["gpus"] % job.get("tensor_parallel", 1):
         del job["tensor_parallel"]
     asked = job | given
     if "tf32" in asked:
@@ -121,6 +122,16 @@ def resolve_options(trace: Trace, **what_ifs: Any) -> Options:
         options = replace(options, optimizer=_optimizer(trace, options.has_torch(2, 0)))
     _check_trace(trace, options)
     return options
+
+
+def job_layout(facts: RunFacts, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The job's own GPUs, nodes and strategy, as far as the `given` what-ifs leave them open."""
+    layout: dict[str, Any] = {"gpus": 1, "strategy": "ddp"}
+    if facts.origin != "imported":  # a profile is one rank's, with its collectives as measured
+        layout = {"gpus": facts.world_size or 1, "strategy": facts.strategy or "ddp"}
+        if "gpus" not in given and (facts.nodes or 1) > 1:
+            layout["nodes"] = facts.nodes
+    return {name: value for name, value in layout.items() if name not in given}
 
 
 def _check_trace(trace: Trace, options: Options) -> None:

@@ -19,7 +19,13 @@ from optracker.prediction.data import loading
 from optracker.prediction.libraries import libraries_of
 from optracker.prediction.memory import measured_memory, peak_memory
 from optracker.prediction.modelled import TimedStep, launches, time_graph
-from optracker.prediction.options import Options, check_options, recorded_options, resolve_options
+from optracker.prediction.options import (
+    Options,
+    check_options,
+    job_layout,
+    recorded_options,
+    resolve_options,
+)
 from optracker.prediction.passes.linears import find_linears
 from optracker.prediction.passes.parallel.tensor_parallel import linear_styles
 from optracker.prediction.pipeline import graph_of
@@ -35,7 +41,7 @@ from optracker.prediction.totals import Totals, add_up, list_operations, shares,
 from optracker.prediction.uncertainty import UNMODELLED_SETTING_SPREAD, spread
 from optracker.trace import Trace
 from optracker.trace.collector import collector_paused
-from optracker.what_ifs import takes_what_ifs
+from optracker.what_ifs import WhatIfs, takes_what_ifs
 
 
 @takes_what_ifs
@@ -43,9 +49,6 @@ def predict(
     trace: Trace,
     device: str | os.PathLike[str] | Device,
     *,
-    gpus: int = 1,
-    nodes: int = 1,
-    strategy: str = "ddp",
     anchor: bool = True,
     **what_ifs: Any,
 ) -> Prediction:
@@ -56,10 +59,8 @@ def predict(
 
     Args:
         device: A name from the catalogue, the path of a device file, or a `Device`.
-        gpus: The total over all `nodes`. Each data-parallel rank runs a batch.
-        strategy: ddp, zero1, zero2, fsdp or hsdp.
         anchor: Whether to scale the times that the trace measured on a GPU, if it has any.
-        what_ifs: As docs/what-ifs.md lists them. One left at None is as recorded.
+        what_ifs: As docs/what-ifs.md lists them. One left at None is as the job has it.
 
     Raises:
         OpTrackerError: For an unknown GPU, or a what-if that is wrong or that the GPU or the trace
@@ -72,7 +73,8 @@ def predict(
     if not trace.records:
         raise OpTrackerError("The trace has no steps to predict. Track at least one.")
     gpu = get_device(device)
-    asked = what_ifs | {"gpus": gpus, "nodes": nodes, "strategy": strategy}
+    asked = WhatIfs(**what_ifs).what_ifs
+    asked |= job_layout(trace.facts, asked)
     check_options(gpu, **asked)
     options, remarks = resolve_options(trace, **asked), []
     if "bf16" in options.precision and "bfloat16" not in gpu.peak_tflops:

@@ -16,6 +16,7 @@ from optracker.trace.facts_schema import FACTS
 from optracker.trace.limits import BadTrace, damaged, too_large
 from optracker.trace.steps import Step
 from optracker.trace.tables import TableReader, TableWriter, check_expanded, check_shape
+from optracker.trace.upgrade import upgraded
 
 FORMAT = "optracker-trace"
 VERSION = 1
@@ -120,7 +121,7 @@ def _from_document(document: dict[str, Any]) -> Contents:
     trace = Contents(
         records=tuple(codec.decode(document.get("steps"), "steps")),
         validation=() if validation is None else tuple(codec.decode(validation, "validation")),
-        facts=FACTS.decode([document.get("facts")], "facts")[0],
+        facts=upgraded(FACTS.decode([document.get("facts")], "facts")[0]),
         parameters=tuple(schema.PARAMETERS.decode(document.get("parameters"), "parameters")),
         modules=schema.MODULES.decode([document.get("modules")], "modules")[0],
         listing=schema.LISTING.decode([document.get("listing")], "listing")[0],

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
 from optracker.devices import Device
-from optracker.errors import OpTrackerError
 from optracker.prediction.options import Options, resolve_options
 from optracker.trace import Trace
-from optracker.what_ifs import WhatIfs
 
 Alternatives = Mapping[str, Sequence[Any]]
 
@@ -68,10 +65,7 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of_job(cls, trace: Trace) -> "Recipe":
-        facts, strategy = trace.facts, None
-        with suppress(OpTrackerError):  # the first release named strategies that no what-if takes
-            strategy = WhatIfs(strategy=facts.strategy).strategy
-        return cls.of(resolve_options(trace, gpus=facts.world_size, strategy=strategy))
+        return cls.of(resolve_options(trace, strategy=trace.facts.strategy))
 
     def changes(self, job: "Recipe") -> dict[str, Any]:
         pairs = zip(self._fields, self, job, strict=True)

@@ -1,5 +1,6 @@
 """What the profiler does not record about a call: its module, its line and autocast's state."""
 
+import linecache
 import os
 import threading
 import weakref
@@ -177,6 +178,8 @@ class Context:
             ("_dynamo/eval_frame.py", "__call__ compile_wrapper _fn", self._hide_from_compiler),
             ("autograd/profiler.py", "_prepare_trace _start_trace", self._meet_rival),
         ]
+        for file, functions, _ in watched:
+            _check_defined(file, functions)
         watched += [(f"optim/{name}.py", "_init_group", self._rest) for name in _OPTIMIZERS]
         folder = Path(torch.__file__).parent
         return {
@@ -259,3 +262,11 @@ def _remove_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_remove_in_child)
+
+
+@cache
+def _check_defined(file: str, functions: str) -> None:
+    """A function that torch has moved would never be seen, and nothing else would show it."""
+    source = "".join(linecache.getlines(str(Path(torch.__file__).parent / file)))
+    if not any(f"def {name}(" in source for name in functions.split()):
+        warn(f"torch/{file} has none of {functions}, so steps may be misread. Upgrade optracker.")

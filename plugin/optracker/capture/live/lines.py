@@ -10,7 +10,7 @@ import os
 import sys
 import sysconfig
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -53,10 +53,6 @@ class Timeline(Generic[T]):
         self.times_ns = [0]
         self.values = [initial]
 
-    @property
-    def now(self) -> T:
-        return self.values[-1]
-
     def set(self, value: T) -> None:
         self.values.append(value)
         self.times_ns.append(now_ns())
@@ -87,15 +83,16 @@ def is_users(filename: str) -> bool:
     return "-packages" in filename or not filename.startswith(sysconfig.get_path("stdlib") + os.sep)
 
 
-def users_frames() -> list[FrameType]:
-    """The user's frames on this thread, innermost first."""
-    frames = []
+def frames() -> Iterator[FrameType]:
+    """This thread's frames, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if is_users(frame.f_code.co_filename):
-            frames.append(frame)
+        yield frame
         frame = frame.f_back
-    return frames
+
+
+def users_frames() -> list[FrameType]:
+    return [frame for frame in frames() if is_users(frame.f_code.co_filename)]
 
 
 def line_of(frame: FrameType) -> Line:

@@ -5,7 +5,8 @@ import subprocess
 import weakref
 from typing import Any
 
-from optracker.dryrun.callers import asked_by_script, frames, is_own_code
+from optracker.capture.live.lines import frames
+from optracker.dryrun.callers import asked_by_script, is_own_code
 from optracker.dryrun.guard.overlay import Overlay, on_real_disk
 from optracker.dryrun.patches import Function, Patches
 

@@ -7,9 +7,8 @@ from typing import Any
 from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.registry import shim
-from optracker.dryrun.shims.sharding import read_deepspeed
+from optracker.jobs.accelerate import from_accelerator
 
-_MIXED = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp8": "bf16-mixed"}
 _LAUNCHER_VARIABLES = ("LOCAL_RANK", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _HERE = {
     "cpu": True,
@@ -41,13 +40,13 @@ def _accelerate(accelerate: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(accelerator_class, "__init__")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(original, self, *args, **kwargs)
-        _read(intent, given)
+        intent.spec |= from_accelerator(given)
         original(**given | {key: value for key, value in _HERE.items() if key in given})
 
     @patches.wrap(accelerator_class, "prepare_model")
     def _(original: Any, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         model = original(self, model, *args, **kwargs)
-        if "precision" in intent.facts:
+        if intent.spec.precision not in (None, "32-true"):
             patches.set(model, "forward", _in_mixed_precision(model))
         return model
 
@@ -64,22 +63,3 @@ def _accelerate(accelerate: Any, patches: Patches, intent: Intent) -> None:
 
 def _without_launcher(get: Any, environment: Any, key: str, default: Any = None) -> Any:
     return default if key in _LAUNCHER_VARIABLES else get(environment, key, default)
-
-
-def _read(intent: Intent, given: dict[str, Any]) -> None:
-    precision = str(given["mixed_precision"] or os.environ.get("ACCELERATE_MIXED_PRECISION"))
-    if precision in _MIXED:
-        intent.facts["precision"] = _MIXED[precision]
-    if precision == "fp8":
-        intent.what_ifs["fp8"] = "tensorwise"
-    if given["deepspeed_plugin"] is not None:
-        read_deepspeed(intent, given["deepspeed_plugin"].deepspeed_config)
-    if given["fsdp_plugin"] is not None:
-        intent.facts["strategy"] = "fsdp"
-    if given.get("parallelism_config") is not None:
-        intent.unmodelled.append("parallelism_config")
-    plugin = given.get("dynamo_plugin")
-    backend = getattr(plugin, "backend", given["dynamo_backend"])
-    if str(getattr(backend, "value", backend)).lower() not in ("none", "no"):
-        with_graphs = getattr(plugin, "mode", None) in ("reduce-overhead", "max-autotune")
-        intent.what_ifs["compile"] = "reduce-overhead" if with_graphs else True

@@ -25,7 +25,7 @@ def quantize(
     intent: Intent, model: Module, kind: str, dtype: torch.dtype | None, skipped: Collection[str]
 ) -> None:
     """`dtype` is the one to compute in. `skipped` holds names, or parts of them."""
-    intent.what_ifs["quantize"] = kind
+    intent.ask(quantize=kind)
     for name, module in model.named_modules():
         if isinstance(module, Linear) and not any(f".{part}." in f".{name}." for part in skipped):
             module.weight.requires_grad_(False)
@@ -46,7 +46,7 @@ def _bitsandbytes(bnb: Any, patches: Patches, intent: Intent) -> None:
     def become_optimizer(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(original, self, *args, **kwargs)
         if given["optim_bits"] == 8:
-            intent.what_ifs["optimizer"] = "8bit"
+            intent.ask(optimizer="8bit")
         # Each of its updates is one kernel, with as many tensors of state as these have.
         if isinstance(self, bnb.optim.optimizer.Optimizer2State):
             self.__class__, options = torch.optim.AdamW, {}

@@ -14,8 +14,7 @@ from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.registry import shim
 from optracker.dryrun.threads import in_dry_run
-
-_WITH_GRAPHS = ("reduce-overhead", "max-autotune")
+from optracker.jobs.accelerate import compile_mode
 
 
 def inner_names(wrapper: Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Module]]:
@@ -31,8 +30,8 @@ def uncompiled(model: Any, intent: Intent) -> Any:
 
 
 def _note(intent: Intent, module: Module | None, how: bool | str = True) -> None:
-    if intent.what_ifs.get("compile") != "reduce-overhead":
-        intent.what_ifs["compile"] = how
+    if intent.spec.what_ifs.get("compile") != "reduce-overhead":
+        intent.ask(compile=how)
     intent.choose("compiled_modules", [] if module is None else [module])
 
 
@@ -64,7 +63,7 @@ def _compile(_torch: Any, patches: Patches, intent: Intent) -> None:
             return partial(torch.compile, **options)
         if options.get("disable") or caller().startswith("torch.nn.attention"):
             return model
-        how = "reduce-overhead" if options.get("mode") in _WITH_GRAPHS else True
+        how = compile_mode(options.get("mode"))
         if isinstance(model, Module):
             _note(intent, model, how)
             return original(model, backend=lambda graph, _: graph)

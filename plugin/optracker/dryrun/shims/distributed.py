@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,21 +15,15 @@ from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.compiler import inner_names
 from optracker.dryrun.shims.registry import shim
-from optracker.dryrun.shims.sharding import (
-    OFFLOAD,
-    materialize,
-    read_dtypes,
-    read_fsdp,
-    selected,
-)
+from optracker.dryrun.shims.sharding import choose_units, materialize, selected
+from optracker.jobs import JobSpec
+from optracker.jobs.fsdp import Unit, from_fsdp1, from_mesh, is_tensor_axis
 
 _COLLECTIVES = """
     all_reduce reduce broadcast all_gather all_gather_into_tensor reduce_scatter gather scatter
     reduce_scatter_tensor all_to_all all_to_all_single
 """
 _OWN_COLLECTIVES = "The script's own calls of torch.distributed take no time in this prediction."
-_TENSOR_PARALLEL = ("tp", "tensor_parallel", "tensor", "model")
-_NOT_MODELLED = {"pp": "pipeline", "cp": "context", "ep": "expert"}
 
 
 class Mesh:
@@ -38,13 +33,9 @@ class Mesh:
 
     def __init__(self, intent: Intent, shape: Sequence[int], names: Sequence[str] = ()) -> None:
         self._intent, self.mesh_dim_names, self.ndim = intent, tuple(names), len(shape)
-        sizes = list(shape)
-        for at, name in enumerate(names):
-            if sizes[at] > 1 and name in _TENSOR_PARALLEL:
-                intent.what_ifs["tensor_parallel"], sizes[at] = sizes[at], 1
-            elif sizes[at] > 1 and name in _NOT_MODELLED:
-                intent.unmodelled.append(f"{_NOT_MODELLED[name]} parallelism")
-        self.shape = tuple(sizes)
+        intent.spec |= from_mesh(shape, names)
+        axes = zip_longest(shape, names, fillvalue="")
+        self.shape = tuple(1 if is_tensor_axis(str(name)) else int(size) for size, name in axes)
 
     def __getitem__(self, names: str | tuple[str, ...]) -> "Mesh":
         names = (names,) if isinstance(names, str) else names
@@ -92,11 +83,11 @@ def _become_replica(wrapper: Any, module: Module) -> None:
 def _process_group(dist: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(dist, "init_process_group")
     def _(_: Any, *__: Any, world_size: int = -1, **___: Any) -> None:
-        intent.facts["world_size"] = world_size if world_size > 0 else intent.world_size
+        intent.spec |= JobSpec(world_size=world_size if world_size > 0 else intent.world_size)
 
     @patches.wrap(dist, "is_initialized")
     def _(original: Any) -> Any:
-        return "world_size" in intent.facts if asked_for_script() else original()
+        return intent.spec.world_size is not None if asked_for_script() else original()
 
     @patches.wrap(dist, *_COLLECTIVES.split())
     def _(*_: Any, **__: Any) -> Any:
@@ -116,10 +107,12 @@ def _process_group(dist: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__")
     def _(_: Any, self: Any, module: Module, *__: Any, **___: Any) -> None:
         _become_replica(self, module)
+        self.register_comm_hook = lambda *_, **__: intent.cannot_model("ddp_comm_hook")
 
     @patches.wrap(torch.nn.DataParallel, "__init__")
     def _(_: Any, self: Any, module: Module, *__: Any, **___: Any) -> None:
-        intent.unmodelled += ["DataParallel"] * (intent.world_size > 1)
+        if intent.world_size > 1:
+            intent.cannot_model("DataParallel")
         _become_replica(self, module)
 
 
@@ -127,7 +120,7 @@ def _process_group(dist: Any, patches: Patches, intent: Intent) -> None:
 def _device_mesh(module: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(module, "init_device_mesh", aliases=True)
     def _(_: Any, device_type: str, mesh_shape: Any, mesh_dim_names: Any = None, **__: Any) -> Mesh:
-        intent.facts["world_size"] = math.prod(mesh_shape)
+        intent.spec |= JobSpec(world_size=math.prod(mesh_shape))
         return Mesh(intent, mesh_shape, mesh_dim_names or ())
 
 
@@ -135,21 +128,21 @@ def _device_mesh(module: Any, patches: Patches, intent: Intent) -> None:
 def _fsdp(fsdp: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(fsdp.FullyShardedDataParallel, "__init__")
     def _(_: Any, self: Any, module: Module, **options: Any) -> None:
-        read_fsdp(intent, materialize(module), options)
+        intent.spec |= from_fsdp1(options)
+        choose_units(intent, materialize(module), options.get("auto_wrap_policy"))
         intent.choose("sharded_modules", [module])
         _become_replica(self, module)
 
     @patches.wrap(fsdp, "fully_shard", aliases=True)
     def _(_: Any, module: Any, mesh: Any = None, **options: Any) -> Any:
-        strategy = "zero2" if options.get("reshard_after_forward") is False else "fsdp"
-        if mesh is not None and mesh.ndim == 2:
-            strategy = "hsdp"
-        # The first block decides: the last one and the root often keep their weights.
-        intent.facts.setdefault("strategy", strategy)
+        unit = Unit(
+            reshards=options.get("reshard_after_forward") is not False,
+            is_hybrid=mesh is not None and mesh.ndim == 2,
+            mp_policy=options.get("mp_policy"),
+            offload_policy=options.get("offload_policy"),
+        )
+        intent.fsdp2_units.append(unit)
         intent.choose("sharded_modules", module if isinstance(module, list) else [module])
-        read_dtypes(intent, options.get("mp_policy"))
-        if isinstance(options.get("offload_policy"), fsdp.CPUOffloadPolicy):
-            intent.unmodelled.append(OFFLOAD)
         return module
 
 
@@ -158,7 +151,7 @@ def _tensor_parallel(parallel: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(parallel, "parallelize_module", aliases=True)
     def _(_: Any, module: Module, device_mesh: Any = None, *__: Any, **___: Any) -> Module:
         if device_mesh is not None and device_mesh.size() > 1:
-            intent.what_ifs["tensor_parallel"] = device_mesh.size()
+            intent.spec |= JobSpec(tensor_parallel=device_mesh.size())
         return module
 
 
@@ -168,7 +161,7 @@ def _checkpointing(wrappers: Any, patches: Patches, intent: Intent) -> None:
     def _(_: Any, module: Module, *__: Any, context_fn: Any = None, **___: Any) -> Module:
         intent.checkpoint([module])
         if context_fn is not None:  # a policy that keeps some results
-            intent.what_ifs["checkpointing"] = "selective"
+            intent.ask(checkpointing="selective")
         return module
 
     @patches.wrap(wrappers, "apply_activation_checkpointing", aliases=True)

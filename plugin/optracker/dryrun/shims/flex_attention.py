@@ -14,7 +14,9 @@ from optracker.dryrun.shims.registry import shim
 
 @shim("torch.nn.attention.flex_attention")
 def _flex_attention(flex: Any, patches: Patches, intent: Intent) -> None:
-    patches.answer(flex, "_validate_device _warn_once")
+    patches.answer(flex, "_validate_device")
+    if hasattr(flex, "_warn_once"):  # that it is not compiled
+        patches.answer(flex, "_warn_once")
 
     def attend(query: Tensor, key: Tensor, value: Tensor, _: Any, mask: Any, *__: Any) -> Any:
         with intent.mode.aside():

@@ -11,6 +11,7 @@ from optracker.dryrun.shims.compiler import uncompiled
 from optracker.dryrun.shims.registry import shim
 from optracker.dryrun.shims.strategies import Hardware, keep_arguments
 from optracker.dryrun.shims.trackers import Inert
+from optracker.jobs.lightning import from_switches
 
 _QUIET = {
     "enable_checkpointing": False,
@@ -27,7 +28,6 @@ _FROM_STRATEGY = {
     "num_devices": "num_processes",
     "distributed_sampler_kwargs": "distributed_sampler_kwargs",
 }
-_UNMODELLED = ("sync_batchnorm", "deterministic", "detect_anomaly")
 # They save, show or stop, or would ask a GPU. The others may do tensor work in a step.
 _DROPPED = """
     Checkpoint ProgressBar ModelSummary EarlyStopping DeviceStatsMonitor ThroughputMonitor Timer
@@ -45,7 +45,8 @@ def _trainer(package: Any, patches: Patches, intent: Intent) -> None:
     def _(original: Any, self: Any, **given: Any) -> None:
         given |= intent.trainer_overrides
         self._hardware = hardware = Hardware(package, given, intent)
-        intent.unmodelled += [name for name in _UNMODELLED if given.get(name)]
+        syncs = given.get("sync_batchnorm") and hardware.world_size > 1
+        intent.spec |= from_switches(given | {"sync_batchnorm": syncs})
         if given.get("max_time"):
             intent.notes.append("The Trainer's max_time is left out of the run's length.")
         kept = {"callbacks": _harmless(given.get("callbacks"), intent), "logger": dummy_logger()}
@@ -65,6 +66,8 @@ def _trainer(package: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(trainer_class, "predict")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         self._hardware.start()
+        if intent.on_fit is not None and intent.stage == "predict":
+            intent.on_fit(self)
         return original(self, *args, **kwargs)
 
     patches.answer(trainer_class, "validate test", [{}])

@@ -1,5 +1,6 @@
 """What Lightning's Trainer and Fabric share: their choice of devices, strategy and precision."""
 
+from contextlib import suppress
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -12,13 +13,10 @@ from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.bitsandbytes import quantize
 from optracker.dryrun.shims.distributed import Mesh
-from optracker.dryrun.shims.sharding import (
-    materialize,
-    read_deepspeed,
-    read_fsdp,
-    selected,
-)
+from optracker.dryrun.shims.sharding import choose_units, materialize, selected
 from optracker.errors import OpTrackerError, did_you_mean
+from optracker.jobs import JobSpec
+from optracker.jobs.lightning import from_strategy
 from optracker.parsing import PRECISIONS
 from optracker.what_ifs import WhatIfs
 
@@ -32,6 +30,8 @@ def keep_arguments(package: Any, patches: Patches) -> None:
 
     def keep(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         self.given = SimpleNamespace(**named_arguments(original, self, *args, **kwargs))
+        if isinstance(self, package.strategies.DeepSpeedStrategy):
+            self.config = self.given.config or _deepspeed_config(self.given)
 
     plugins = [getattr(package.plugins, name) for name in _NEED_PACKAGES]
     for kind in (package.strategies.DeepSpeedStrategy, *plugins):
@@ -43,6 +43,7 @@ class Hardware:
 
     Attributes:
         arguments: Those that replace the job's own.
+        world_size: The processes that the job asked for.
     """
 
     def __init__(self, package: Any, given: dict[str, Any], intent: Intent) -> None:
@@ -56,7 +57,7 @@ class Hardware:
         self._precision = self._read_precision(given.get("precision"), plugins)
         self._nodes = _count("num_nodes", given.get("num_nodes", 1))
         self._devices = _devices(given.get("devices", "auto"), intent)
-        self._world_size = self._devices * self._nodes
+        self.world_size = self._devices * self._nodes
         self._stand_in = self._single_device()
         self.arguments = {
             "accelerator": "cpu",
@@ -70,20 +71,19 @@ class Hardware:
     def start(self) -> None:
         """The job's processes would start now."""
         intent = self._intent
-        intent.facts |= {"world_size": self._world_size, "nodes": self._nodes}
-        intent.what_ifs |= self._what_ifs
-        if self._precision != "32-true":
-            intent.facts["precision"] = self._precision
+        precision = None if self._precision == "32-true" else self._precision  # it may autocast
+        intent.spec |= JobSpec(world_size=self.world_size, nodes=self._nodes, precision=precision)
+        intent.ask(**self._what_ifs)
         if self._is("ModelParallelStrategy"):
             sizes = self._asked._data_parallel_size, self._asked._tensor_parallel_size
             automatic = self._nodes, self._devices
             shape = [
                 a if size == "auto" else size for size, a in zip(sizes, automatic, strict=True)
             ]
-            if shape[0] * shape[1] != self._world_size:
+            if shape[0] * shape[1] != self.world_size:
                 raise OpTrackerError(
                     f"ModelParallelStrategy: {shape[0]} data-parallel times {shape[1]} "
-                    f"tensor-parallel ranks are not the {self._world_size} GPUs of the job. "
+                    f"tensor-parallel ranks are not the {self.world_size} GPUs of the job. "
                     f"Set optracker.gpus={shape[0] * shape[1]}, or change the sizes."
                 )
             self._stand_in.device_mesh = Mesh(intent, shape, ("data_parallel", "tensor_parallel"))
@@ -99,18 +99,17 @@ class Hardware:
         if (given := self._quantization) is not None:
             kind = "int8" if given.mode.startswith("int8") else "nf4"
             quantize(intent, model, kind, None, given.ignore_modules or ())
+        default_policy = None
         if self._is("FSDPStrategy"):
             keywords = getattr(asked, "_fsdp_kwargs", None) or asked.kwargs
-            read_fsdp(intent, model, vars(asked) | keywords)
+            choose_units(intent, model, keywords.get("auto_wrap_policy"))
             policy = asked._activation_checkpointing_kwargs
             intent.checkpoint(selected(model, policy.get("auto_wrap_policy")))
             intent.checkpoint(filter(policy.get("check_fn", lambda _: False), model.modules()))
-        elif self._is("DeepSpeedStrategy"):
-            read_deepspeed(intent, asked.given.config or _deepspeed_config(asked.given))
-        elif asked and not self._is("DDPStrategy", "SingleDeviceStrategy", "ModelParallelStrategy"):
-            intent.unmodelled.append(type(asked).__name__)
-        if getattr(asked, "_ddp_comm_hook", None) is not None:
-            intent.unmodelled.append("ddp_comm_hook")
+            with suppress(ValueError):  # it has none for fp64
+                plugin = self.package.plugins.FSDPPrecision(self._precision)
+                default_policy = plugin.mixed_precision_config
+        intent.spec |= from_strategy(asked, self._precision, default_policy)
         return model
 
     def _is(self, *kinds: str) -> bool:
@@ -140,7 +139,7 @@ class Hardware:
             self._what_ifs["fp8"] = "tensorwise"
             return _TRANSFORMER_ENGINE[precision]
         if plugin is not None and "lightning" not in type(plugin).__module__:
-            self._intent.unmodelled.append(type(plugin).__name__)
+            self._intent.cannot_model(type(plugin).__name__)
         return WhatIfs(precision=getattr(plugin, "precision", precision)).precision or "32-true"
 
     def _precision_plugin(self) -> Any:
@@ -160,8 +159,8 @@ class Hardware:
         base: Any = import_module(f"{self.package.__name__}.strategies").SingleDeviceStrategy
 
         class StandIn(base):  # type: ignore[misc]
-            world_size = property(lambda _: hardware._world_size, lambda *_: None)
-            is_distributed = hardware._world_size > 1
+            world_size = property(lambda _: hardware.world_size, lambda *_: None)
+            is_distributed = hardware.world_size > 1
             num_nodes = property(lambda _: hardware._nodes, lambda *_: None)
             num_processes = hardware._devices
             distributed_sampler_kwargs = None

@@ -41,14 +41,15 @@ def _models(module: Any, patches: Patches, intent: Intent) -> None:
         if quantization:
             _quantize(intent, model, quantization)
         if kwargs.get("device_map") in ("auto", "balanced") and intent.world_size > 1:
-            intent.unmodelled.append("device_map")
+            intent.cannot_model("device_map")
         model.eval()
         return (model, {}) if kwargs.get("output_loading_info") else model
 
     @patches.wrap(base, "_check_and_adjust_attn_implementation")
     def _(original: Any, self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
         if "flash" in str(attn_implementation):
-            intent.what_ifs["attention"], attn_implementation = "flash", "sdpa"
+            intent.ask(attention="flash")
+            attn_implementation = "sdpa"
         return original(self, attn_implementation, *args, **kwargs)
 
     functions = module.ALL_ATTENTION_FUNCTIONS
@@ -56,7 +57,7 @@ def _models(module: Any, patches: Patches, intent: Intent) -> None:
 
     def attend(layer: Any, q: Any, k: Any, v: Any, attention_mask: Any, *a: Any, **kw: Any) -> Any:
         """FlashAttention takes no mask: it leaves the padding out, which we count as tokens."""
-        is_flash = in_dry_run() and intent.what_ifs.get("attention") == "flash"
+        is_flash = in_dry_run() and intent.spec.what_ifs.get("attention") == "flash"
         return sdpa(layer, q, k, v, None if is_flash else attention_mask, *a, **kw)
 
     functions["sdpa"] = attend
@@ -98,7 +99,7 @@ def _quantize(intent: Intent, model: Any, options: dict[str, Any]) -> None:
     bits = next((bits for bits in (4, 8) if options.get(f"load_in_{bits}bit")), None)
     if bits is None:
         method = options.get("quant_method")
-        intent.unmodelled.append(f"{getattr(method, 'value', method)} quantization")
+        intent.cannot_model(f"{getattr(method, 'value', method)} quantization")
         return
     dtype = torch.float16
     if bits == 4:

@@ -111,9 +111,14 @@ def settings_of(config: DictConfig) -> Settings:
     return Settings.from_mapping(values)
 
 
+def logger_of(config: DictConfig) -> dict[str, str | None]:
+    """The `logger` group, as keywords of `Destination.new`."""
+    return {key: value and str(value) for key, value in plain(config, "logger").items()}
+
+
 def destination_of(config: DictConfig, run_name: str) -> Destination:
     """Where the `logger` group says that a new run goes."""
-    logger = {key: value and str(value) for key, value in plain(config, "logger").items()}
+    logger = logger_of(config)
     return Destination.new(run_name, logger.get("tracking_uri"), logger.get("experiment_name"))
 
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from optracker.analysis import assess
@@ -22,9 +21,9 @@ from optracker.errors import OpTrackerError, forgiving, warn
 from optracker.errors.redaction import redact, redact_override
 from optracker.integrations.hydra.configs import PARENTS_OVERRIDES, destination_of, plain
 from optracker.integrations.hydra.logger import impatient_logger
-from optracker.integrations.hydra.workload import Workload, check_arguments
+from optracker.integrations.hydra.workload import Workload
 from optracker.integrations.lightning.callback import OpTrackerCallback
-from optracker.integrations.lightning.packages import installed_packages
+from optracker.integrations.lightning.packages import installed_packages, package_of
 from optracker.integrations.mlflow.runs import Destination, LoggedRun, open_run
 from optracker.report import logged
 from optracker.report.sweep import Job
@@ -67,13 +66,11 @@ def run_job(config: DictConfig, name: str) -> JobResult:
         workload = Workload(config)
         installed_packages()[0].seed_everything(_seed(config), verbose=False)
         module = workload.make_module()
-        data = workload.make_data()
-        package = next(p for p in installed_packages() if isinstance(module, p.LightningModule))
-        trainer = _trainer(package, workload.trainer)
+        data, trainer = workload.make_data(module), workload.make_trainer(module)
         settings = _job_settings(workload, trainer)
         callback = _JobCallback(**{key: getattr(settings, key) for key in Settings.names()})
         trainer.callbacks.insert(0, callback)
-        callback.destination, run = _attach_logger(package, trainer, config, name)
+        callback.destination, run = _attach_logger(package_of(module), trainer, config, name)
         trainer.fit(module, data)
     metrics, tags = {}, {}
     if (trace := callback.trace) is not None and HydraConfig.get().mode == RunMode.MULTIRUN:
@@ -87,15 +84,6 @@ def _seed(config: DictConfig) -> int:
     if type(config.seed) is not int or not 0 <= config.seed < 2**32:
         raise OpTrackerError(f"seed: expected a whole number from 0 up, not {config.seed!r}.")
     return config.seed
-
-
-def _trainer(package: ModuleType, arguments: dict[str, Any]) -> Any:
-    check_arguments("trainer", package.Trainer, arguments)
-    refusal = package.utilities.exceptions.MisconfigurationException
-    try:
-        return package.Trainer(**{"logger": False} | instantiate(arguments, _convert_="all"))
-    except (refusal, ValueError, TypeError) as error:
-        raise OpTrackerError(f"trainer: {error}") from None
 
 
 def _job_settings(workload: Workload, trainer: Any) -> Settings:

@@ -1,67 +1,48 @@
-"""The model, its data and our settings, built from a composed config."""
+"""The model, its data, its Trainer and our settings, built from a composed config."""
 
 import inspect
-import operator
-import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
-from lightning_utilities.core.apply_func import apply_to_collection
 from omegaconf import DictConfig
 
-from optracker.dryrun.shims.loaders import check_batch_size
 from optracker.errors import OpTrackerError, did_you_mean
 from optracker.files import working_folder
-from optracker.integrations.hydra.configs import compose_config, plain, settings_of
-from optracker.integrations.lightning.packages import lightning_classes
-from optracker.integrations.steps.batches import batch_size_of
+from optracker.integrations.hydra.configs import plain, settings_of
+from optracker.integrations.lightning.packages import lightning_classes, package_of
 
 _VALUE_TYPES = {int: (int,), float: (int, float), bool: (bool,)}
 
 
 class Workload:
-    """One job of the configs. `make_module` and `make_batch` are what `dry_run` takes.
+    """One job of the configs.
 
     Attributes:
-        name: The model's class.
-        trainer: The arguments for Lightning's Trainer.
-        batches_per_epoch: Known once a batch has been made, if the loader has a length.
+        name: The name of the model's class.
+        model, data, trainer: The arguments that each is built from.
     """
 
     def __init__(self, config: DictConfig) -> None:
         self.settings = settings_of(config)
-        self.trainer = plain(config, "trainer")
-        self._model = plain(config, "model")
-        self._data = plain(config, "data")
-        self.name = str(self._model.get("_target_")).rpartition(".")[2]
-        self.batches_per_epoch: int | None = None
-        self._module: Any = None
-        self._batch: Any = None
-
-    @classmethod
-    def compose(
-        cls, overrides: Sequence[str], config_dir: str | os.PathLike[str] | None = None
-    ) -> "Workload":
-        return cls(compose_config(overrides, config_dir))
+        self.model, self.data, self.trainer = (
+            plain(config, k) for k in ("model", "data", "trainer")
+        )
+        self.name = str(self.model.get("_target_")).rpartition(".")[2]
 
     def make_module(self) -> Any:
-        module = _build("model", self._model)
+        module = _build("model", self.model)
         if not isinstance(module, lightning_classes("LightningModule")):
             kind = type(module).__name__
             raise OpTrackerError(f"model._target_ must give a LightningModule, not a {kind}.")
-        self._module = module
         return module
 
-    def make_data(self) -> Any:
+    def make_data(self, module: Any) -> Any:
         """The configured data, or None if the model brings its own."""
-        if self._data:
-            return _build("data", self._data)
-        module = self.make_module() if self._module is None else self._module
+        if self.data:
+            return _build("data", self.data)
         bases = lightning_classes("LightningModule")
         if any(type(module).train_dataloader is base.train_dataloader for base in bases):
             raise OpTrackerError(
@@ -70,51 +51,17 @@ class Workload:
             )
         return None
 
-    def make_batch(self, batch_size: int | None = None) -> Any:
-        """Tensors shaped like the first training batch, or like one of `batch_size`."""
-        batch = self._first_batch()
-        own_size = self.batch_size or 1
-
-        def resized(tensor: torch.Tensor) -> torch.Tensor:
-            if batch_size is None or tensor.shape[:1] != (own_size,):
-                return tensor.clone()
-            if tensor.is_floating_point():
-                return torch.empty((batch_size, *tensor.shape[1:]), dtype=tensor.dtype)
-            return tensor[torch.arange(batch_size) % own_size]  # models read masks and lengths
-
-        return apply_to_collection(batch, torch.Tensor, resized, allow_frozen=True)
-
-    @property
-    def batch_size(self) -> int | None:
-        """The data's own. Ask after a dry run: before one, the model may be built for real."""
-        return batch_size_of(self._first_batch())
-
-    def check_batch_size(self) -> None:
-        """Before a dry run loads one for real."""
-        for section in (self._model, self._data):
-            check_batch_size(section.get("batch_size"))
-
-    def _first_batch(self) -> Any:
-        if self._batch is None:
-            if not self._data and self._module is None:
-                self.make_module()
-            # A loader needs real values, and fake tensors reach no further than their own thread.
-            with ThreadPoolExecutor(1) as thread:
-                self._batch = thread.submit(self._load_batch).result()
-        return self._batch
-
-    def _load_batch(self) -> Any:
-        data = self.make_data()
-        source = self._module if data is None else data
-        if hasattr(source, "train_dataloader"):
-            source.prepare_data()
-            if data is not None:  # a module's own setup is for whoever runs it
-                source.setup("fit")
-            source = source.train_dataloader()
-        self.batches_per_epoch = operator.length_hint(source) or None
-        for batch in source:
-            return batch
-        raise OpTrackerError("The training data holds no batch.")
+    def make_trainer(self, module: Any, **changes: Any) -> Any:
+        package = package_of(module)
+        check_arguments("trainer", package.Trainer, self.trainer)
+        if self.trainer.get("accumulate_grad_batches", 1) < 1:
+            raise OpTrackerError("trainer.accumulate_grad_batches: expected a number from 1 up.")
+        arguments = {"logger": False} | instantiate(self.trainer, _convert_="all") | changes
+        refusal = package.utilities.exceptions.MisconfigurationException
+        try:
+            return package.Trainer(**arguments)
+        except (refusal, ValueError, TypeError) as error:
+            raise OpTrackerError(f"trainer: {error}") from None
 
 
 def _build(section: str, config: Mapping[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from optracker.analysis import assess
 from optracker.capture.observers import Observer, ObserverStack
 from optracker.devices import Device
 from optracker.errors import OpTrackerError, forgiving
+from optracker.integrations import signal_watch
 from optracker.integrations.folders import hydra_overrides
 from optracker.integrations.lightning import trainer_state
 from optracker.integrations.lightning.fit import Fit
@@ -21,10 +22,10 @@ from optracker.integrations.lightning.predictions import Predictions
 from optracker.integrations.mlflow.manifest import KILLED, RUNNING
 from optracker.integrations.mlflow.runs import Destination
 from optracker.integrations.publishing import Publisher, deferred_for_end
-from optracker.integrations.scripts import signal_watch
-from optracker.integrations.signals import deferred
+from optracker.loops.lightning_source import LightningSource
 from optracker.prediction import Prediction, check_options
 from optracker.settings import OVERRIDES_VARIABLE, Settings
+from optracker.signals import deferred
 from optracker.trace import Trace
 from optracker.what_ifs import takes_what_ifs
 
@@ -149,27 +150,23 @@ class OpTrackerCallback(LightningCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer)
-        self._fit.start_training()
+        self._fit.tell(LightningSource.start_training, self._fit.loader_started_s)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (tracker := self._fit.tracker) is not None:
-            tracker.start_batch(batch)
+        self._fit.tell(LightningSource.start_batch, batch)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (tracker := self._fit.tracker) is not None:
-            tracker.end_batch(batch_idx)
+        self._fit.tell(LightningSource.end_batch, batch_idx)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if (tracker := self._fit.tracker) is not None:
-            tracker.tell(tracker.interrupt)
+        self._fit.tell(LightningSource.start_validation)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if (tracker := self._fit.tracker) is not None:
-            tracker.tell(tracker.end_epoch)
+        self._fit.tell(LightningSource.end_epoch)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._fit.stop()  # now, while the model is still on its device

@@ -1,28 +1,28 @@
 """Trace a step of a LightningModule without computing it."""
 
-import math
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import Any
 
 import torch
 
+from optracker.capture.fake import forget_data, with_unknown_weights
+from optracker.dryrun.follower import DryFollower
+from optracker.dryrun.intent import Intent
+from optracker.dryrun.lightning_source import follow
+from optracker.dryrun.runner import pretending, run_dry
+from optracker.dryrun.shims.compiler import uncompiled
 from optracker.errors import OpTrackerError, did_you_mean
-from optracker.integrations.lightning.dry_fit import trace_step
-from optracker.integrations.lightning.packages import installed_packages
+from optracker.integrations.lightning.packages import installed_packages, package_of
 from optracker.trace import Trace
-
-if TYPE_CHECKING:
-    from optracker.integrations.hydra.workload import Workload
 
 STAGES = ("train", "predict")
 
-_SHAPING_A_STEP = (
-    *("devices", "num_nodes", "strategy", "precision", "plugins", "sync_batchnorm"),
-    *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
-    *("callbacks", "benchmark", "deterministic"),
-)
+# What the module sees as the length of the run, for schedulers that ask the Trainer.
+_APPARENT_STEPS = 10_000
 
 
 def dry_run(
@@ -47,60 +47,9 @@ def dry_run(
         OpTrackerError: If the step cannot do without the values of its batch or weights.
     """
     _check_arguments(make_module, make_batch, stage)
-    return trace_step(make_module, make_batch, stage)
-
-
-def trace_workload(
-    workload: "Workload", batch_size: int | None = None, stage: str = "train"
-) -> Trace:
-    """A dry run of a job of the configs, with its data's own batch size unless one is given."""
-    from hydra.utils import instantiate  # the Python function does without Hydra
-
-    from optracker.integrations.hydra.workload import check_arguments
-
-    trainer = workload.trainer
-    check_arguments("trainer", installed_packages()[0].Trainer, trainer)
-    if trainer.get("accumulate_grad_batches", 1) < 1:
-        raise OpTrackerError("trainer.accumulate_grad_batches: expected a whole number from 1 up.")
-    arguments = {key: trainer[key] for key in _SHAPING_A_STEP if key in trainer}
-    workload.check_batch_size()
-    trace = trace_step(
-        workload.make_module,
-        partial(workload.make_batch, batch_size),
-        stage,
-        trainer_arguments=partial(instantiate, arguments, _convert_="all"),
-        listing=workload.settings.listing,
-    )
-    length = _planned_length(workload, trace) if stage == "train" else {}
-    return replace(trace, facts=replace(trace.facts, **length))
-
-
-def _planned_length(workload: "Workload", trace: Trace) -> dict[str, Any]:
-    """At another batch size, the run sees as many samples as the configured one."""
-    max_steps, max_epochs = (_limit(workload, key) for key in ("max_steps", "max_epochs"))
-    by_steps = max_steps / max(len(trace.facts.optimizers), 1)  # it counts each one's updates
-    facts, what_ifs = trace.facts, trace.facts.what_ifs or {}
-    ranks = (facts.world_size or 1) / int(what_ifs.get("tensor_parallel", 1))
-    batches = (
-        math.ceil(workload.batches_per_epoch / ranks) if workload.batches_per_epoch else math.inf
-    )
-    limit = workload.trainer.get("limit_train_batches")
-    if isinstance(limit, int | float) and limit > 0:
-        batches = min(batches, limit if isinstance(limit, int) else batches * limit)
-    by_epochs = math.inf
-    if math.isfinite(batches):
-        by_epochs = max_epochs * math.ceil(int(batches) / int(what_ifs.get("accumulation", 1)))
-    if not math.isfinite(steps := min(by_steps, by_epochs)):
-        return {}
-    steps *= (workload.batch_size or 1) / (trace.facts.batch_size or 1)
-    return {"planned_steps": math.ceil(steps), "steps_follow_epochs": by_epochs <= by_steps}
-
-
-def _limit(workload: "Workload", key: str) -> float:
-    value = workload.trainer.get(key)
-    if value is not None and type(value) is not int:
-        raise OpTrackerError(f"trainer.{key}: expected a whole number, not {value!r}.")
-    return value if value is not None and value > 0 else math.inf
+    package = installed_packages()[0]  # imported out here, so that no tensor of its is a fake one
+    with import_module(f"{package.__name__}.utilities.seed").isolate_rng(include_cuda=False):
+        return run_dry(partial(_trace, make_module, make_batch, stage))
 
 
 def _check_arguments(make_module: object, make_batch: object, stage: object) -> None:
@@ -113,3 +62,79 @@ def _check_arguments(make_module: object, make_batch: object, stage: object) -> 
                 f"make_{name} must be a function that builds the {name}, not a "
                 f"{type(make).__name__}: what it builds takes no memory. Pass lambda: ... instead."
             )
+
+
+def _trace(
+    make_module: Callable[[], Any], make_batch: Callable[[], Any], stage: str, intent: Intent
+) -> Trace:
+    mode, follower = intent.mode, DryFollower(intent)
+    with pretending(intent):
+        module = uncompiled(make_module(), intent)
+        if package_of(module) is None:
+            raise OpTrackerError(
+                f"make_module returned a {type(module).__name__}. It must return a "
+                "LightningModule, whose training_step or predict_step says what a step is."
+            )
+        module = with_unknown_weights(module, mode.storages)
+        batch = make_batch()
+        forget_data(batch, mode.storages)
+        trainer = package_of(module).Trainer(
+            devices=1,
+            inference_mode=False,  # it would hide the calls below each operation
+            limit_val_batches=0,
+            max_epochs=1,
+            max_steps=_APPARENT_STEPS,
+        )
+        follow(trainer, intent, follower)
+        try:
+            with follower.ending():
+                _run(trainer, module, _Repeated(batch), stage)
+        except RuntimeError as error:
+            if mode.has_sparse_gradients and "sparse" in str(error).lower():
+                raise OpTrackerError(
+                    "This optimizer needs sparse gradients, whose size depends on the batch's "
+                    "values. Track a real step with OpTrackerCallback instead."
+                ) from error
+            raise
+        finally:
+            follower.discard()
+        if not follower.has_trace:
+            raise OpTrackerError(
+                f"{type(module).__name__} stopped or skipped its batches before its second step, "
+                "which is the one that a dry run traces. Track it with OpTrackerCallback instead."
+            )
+        intent.spec = replace(intent.spec, planned_steps=None, steps_follow_epochs=None)
+        return follower.trace()
+
+
+def _run(trainer: Any, module: Any, batches: "_Repeated", stage: str) -> None:
+    base = package_of(module).LightningModule
+    if stage == "train" and type(module).training_step is base.training_step:
+        raise OpTrackerError(
+            f'{type(module).__name__} has no training_step. Add one, or pass stage="predict".'
+        )
+    if type(module).configure_optimizers is base.configure_optimizers:
+        vars(module).setdefault("configure_optimizers", lambda: None)
+    module.configure_callbacks = list  # they would save or log tensors that have no values
+    try:
+        if stage == "train":
+            trainer.fit(module, batches)
+        else:
+            trainer.predict(module, batches, return_predictions=False)
+    except SystemExit as leaving:
+        if isinstance(leaving.__context__, KeyboardInterrupt):  # a Trainer exits Python on Ctrl-C
+            raise leaving.__context__ from None
+        raise
+
+
+class _Repeated:
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    def __len__(self) -> int:
+        return _APPARENT_STEPS
+
+    def __iter__(self) -> Iterator[Any]:
+        for _ in range(len(self)):
+            # A step may take entries out of its batch.
+            yield self._batch if torch.is_tensor(self._batch) else copy.copy(self._batch)

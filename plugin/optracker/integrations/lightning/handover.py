@@ -12,7 +12,7 @@ from typing import NamedTuple
 from optracker.capture.loading import load_trace
 from optracker.files import write_atomically
 from optracker.integrations.ownership import TRACE_FILE
-from optracker.integrations.scripts.signal_watch import before_dying
+from optracker.integrations.signal_watch import before_dying
 from optracker.trace import Trace
 
 _OVERRIDES_FILE = "overrides.txt"

@@ -24,3 +24,8 @@ def installed_packages() -> tuple[ModuleType, ...]:
 def lightning_classes(path: str) -> tuple[Any, ...]:
     """The class at a dotted path, such as "loggers.MLFlowLogger", from each package."""
     return tuple(dict.fromkeys(map(attrgetter(path), installed_packages())))
+
+
+def package_of(module: object) -> Any:
+    """The package whose LightningModule this is, or None."""
+    return next((p for p in installed_packages() if isinstance(module, p.LightningModule)), None)

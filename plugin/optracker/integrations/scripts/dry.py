@@ -1,21 +1,27 @@
-"""A dry run of a script."""
+"""A dry run of a script, or of the configs."""
 
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from optracker.dryrun.callers import is_own_code
+from optracker.dryrun.follower import DryFollower
 from optracker.dryrun.guard import remarks
 from optracker.dryrun.intent import Intent
+from optracker.dryrun.lightning_source import follow
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.runner import pretending, run_dry
+from optracker.dryrun.torch_source import DryTorchSource
 from optracker.errors import OpTrackerError
-from optracker.integrations.scripts.dry_loop import DryLoop
-from optracker.integrations.scripts.dry_steps import DrySteps
+from optracker.integrations.hydra.configs import compose_config, logger_of
+from optracker.integrations.hydra.script import run_configured
+from optracker.integrations.hydra.workload import Workload
 from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
 from optracker.integrations.scripts.options import Options, read_options
 from optracker.integrations.scripts.progress import progress
@@ -28,46 +34,83 @@ GROUPS = ("optracker", "trainer", "logger")
 _LAUNCHED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
-def dry_run_script(
-    script: str,
-    arguments: Sequence[str] = (),
-    overrides: Sequence[str] = (),
-    config_dir: str | None = None,
-) -> tuple[Trace, Settings]:
-    """The settings are those of the script's callback, if it has one, beaten by `overrides`.
+class DryJob(NamedTuple):
+    """A script of the user's, or the one that the configs describe.
 
-    Raises:
-        SystemExit: If the script exits with an error, or fails. Its traceback is printed.
+    Attributes:
+        name: How messages name it.
+        run_name: The name of its MLflow run, unless the `logger` group gives one.
+        folder: Where its own modules are.
+        settings: Gives ours, from those of an OpTrackerCallback that the job has.
     """
-    return trace_script(script, arguments, read_options(overrides, config_dir, GROUPS))
+
+    name: str
+    run_name: str
+    folder: Path
+    main: Callable[[], None]
+    options: Options
+    settings: Callable[..., Settings]
+    stage: str = "train"
+    wants_largest_batch: bool = False
+
+    @classmethod
+    def of_script(
+        cls, command: Sequence[str], overrides: Sequence[str], config_dir: str | None
+    ) -> "DryJob":
+        script, *arguments = command
+        options, path = read_options(overrides, config_dir, GROUPS), script_path(script)
+        main = partial(run_as_main, script, arguments)
+        return cls(path.name, path.name, path.resolve().parent, main, options, options.settings)
+
+    @classmethod
+    def of_configs(
+        cls, overrides: Sequence[str], config_dir: str | None, stage: str = "train"
+    ) -> "DryJob":
+        config = compose_config(overrides, config_dir)
+        if not isinstance(largest := config.largest_batch, bool):
+            raise OpTrackerError(f"largest_batch: expected true or false, not {largest!r}.")
+        workload = Workload(config)
+        return cls(
+            "the configs",
+            workload.name,
+            Path.cwd(),
+            partial(run_configured, workload, stage),
+            Options("", logger_of(config), {}),
+            lambda *_: workload.settings.with_overrides(),
+            stage,
+            largest,
+        )
+
+    def trace(self) -> tuple[Trace, Settings]:
+        """The trace, and our settings for it.
+
+        Raises:
+            SystemExit: If the job exits with an error, or fails. Its traceback is printed.
+        """
+        settings = self.settings()
+        check_options(settings.main_device(), **settings.what_ifs)
+        coded: list[Settings | None] = []
+
+        def work(intent: Intent) -> Trace:
+            intent.trainer_overrides, intent.stage = self.options.trainer, self.stage
+            with _own_process_state(self.folder, _variables(intent)):
+                trace = _trace(self, intent, DryFollower(intent, settings.listing, report))
+            coded.append(intent.coded_settings)
+            return trace
+
+        with progress(f"running {self.name}") as report:
+            trace = run_dry(work, settings)
+        settings = self.settings(*coded)
+        return replace(trace, listing=settings.listing), settings
 
 
-def trace_script(script: str, arguments: Sequence[str], options: Options) -> tuple[Trace, Settings]:
-    settings = options.settings()
-    check_options(settings.main_device(), **settings.what_ifs)
-    coded: list[Settings | None] = []
-
-    def job(intent: Intent) -> Trace:
-        intent.trainer_overrides = options.trainer
-        with _own_process_state(script, _variables(intent)):
-            trace = _trace(script, arguments, intent, DrySteps(intent, settings.listing, report))
-        coded.append(intent.coded_settings)
-        return trace
-
-    script_path(script)
-    with progress(f"running {script}") as report:
-        trace = run_dry(job, settings)
-    settings = options.settings(*coded)
-    return replace(trace, listing=settings.listing), settings
-
-
-def _trace(script: str, arguments: Sequence[str], intent: Intent, steps: DrySteps) -> Trace:
+def _trace(job: DryJob, intent: Intent, follower: DryFollower) -> Trace:
     """An error leaves without its traceback, which would keep the script's objects alive."""
     failure: BaseException
     try:
         with pretending(intent):
-            _run(script, arguments, intent, steps)
-            return steps.trace()
+            _run(job, intent, follower)
+            return follower.trace()
     except OpTrackerError as error:
         failure = OpTrackerError(*error.args)
     except SystemExit as leaving:
@@ -83,37 +126,35 @@ def _trace(script: str, arguments: Sequence[str], intent: Intent, steps: DryStep
     raise failure
 
 
-def _run(script: str, arguments: Sequence[str], intent: Intent, steps: DrySteps) -> None:
-    loop = DryLoop(intent, steps)
+def _run(job: DryJob, intent: Intent, follower: DryFollower) -> None:
+    loop = DryTorchSource(intent, follower)
     intent.mode.computes_data = True
     with Patches() as loop_patches, ExitStack() as cleanup:
 
         def follow_trainer(trainer: Any) -> None:
-            from optracker.integrations.lightning.dry_hooks import follow
-
             loop_patches.close()
-            follow(trainer, intent, steps)
+            follow(trainer, intent, follower)
 
         intent.on_fit = follow_trainer
         loop.install(loop_patches)
-        cleanup.callback(steps.discard)
-        with steps.ending():
+        cleanup.callback(follower.discard)
+        with follower.ending():
             try:
-                run_as_main(script, arguments)
+                job.main()
             except SystemExit as leaving:
-                if leaving.code and not steps.has_trace:
+                if leaving.code and not follower.has_trace:
                     raise
-            if loop.rhythm.is_between_steps:  # its last step was the traced one
-                steps.end()
-    if intent.trainer_overrides and loop.rhythm.step:
+            if loop.detector.is_between_steps:  # its last step was the traced one
+                follower.end()
+    if intent.trainer_overrides and loop.detector.step:
         raise OpTrackerError(
-            f"{script} has no Lightning Trainer that could take trainer.KEY=VALUE. Use our own "
+            f"{job.name} has no Lightning Trainer that could take trainer.KEY=VALUE. Use our own "
             "settings, such as optracker.gpus and optracker.total_steps."
         )
-    if not steps.has_trace:
+    if not follower.has_trace:
         raise OpTrackerError(
-            f"{script} ended before a steady training step, so there is nothing to predict. A dry "
-            "run needs it to update an optimizer twice, in its own process. Check its arguments."
+            f"{job.name} ended before a steady training step, so there is nothing to predict. "
+            "A dry run needs two updates of an optimizer, in its own process. Check its arguments."
         )
 
 
@@ -133,9 +174,9 @@ def _variables(intent: Intent) -> dict[str, str]:
 
 
 @contextmanager
-def _own_process_state(script: str, variables: Mapping[str, str]) -> Iterator[None]:
+def _own_process_state(folder: Path, variables: Mapping[str, str]) -> Iterator[None]:
     """The script's process would end with it. Ours goes on, to write files where it started."""
-    folder, modules = str(script_path(script).resolve().parent), dict(sys.modules)
+    modules = dict(sys.modules)
     argv, path, environment = sys.argv, list(sys.path), dict(os.environ)
     streams = sys.stdout, sys.stderr
     os.environ.update(variables)
@@ -149,5 +190,5 @@ def _own_process_state(script: str, variables: Mapping[str, str]) -> Iterator[No
         os.environ.update(environment)
         for name in sys.modules.keys() - modules.keys():
             file = str(vars(sys.modules[name]).get("__file__")) if sys.modules[name] else ""
-            if file.startswith(folder + os.sep) and is_own_code(file):
+            if file.startswith(f"{folder}{os.sep}") and is_own_code(file):
                 del sys.modules[name]

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from optracker.errors import warn
 from optracker.imports import on_import
+from optracker.integrations import signal_watch
 from optracker.integrations.mlflow.manifest import KILLED
 from optracker.integrations.mlflow.runs import Destination
-from optracker.integrations.scripts import factory, signal_watch
+from optracker.integrations.scripts import factory
 from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
 from optracker.integrations.scripts.options import Options
 from optracker.prediction import check_options

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from optracker.errors import OpTrackerError
-from optracker.integrations.hydra.configs import compose_config, plain, settings_of
+from optracker.integrations.hydra.configs import compose_config, logger_of, plain, settings_of
 from optracker.settings import Settings
 
 
@@ -52,7 +52,7 @@ def read_options(
         given["output_dir"] = str(Path(str(given["output_dir"])).expanduser().absolute())
     return Options(
         " ".join(f"{key}={_as_typed(value)}" for key, value in given.items()),
-        {key: value and str(value) for key, value in plain(config, "logger").items()},
+        logger_of(config),
         {key: value for key, value in trainer.items() if f"trainer.{key}" in keys},
     )
 

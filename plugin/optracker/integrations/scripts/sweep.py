@@ -31,9 +31,9 @@ from optracker.integrations.hydra.configs import (
 from optracker.integrations.mlflow.runs import compare_address
 from optracker.integrations.mlflow.uploading import upload
 from optracker.integrations.publishing import UPLOAD_LIMIT_S
-from optracker.integrations.signals import STOP_SIGNALS, deferred
 from optracker.report import terminal, text
 from optracker.report.sweep import Job, sweep_table
+from optracker.signals import STOP_SIGNALS, deferred
 
 MOST_JOBS = 1000
 JOB_VARIABLE = "OPTRACKER_JOB"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from optracker.capture.inspection import synchronize
-from optracker.integrations.steps.mix import shares
+from optracker.loops.mix import shares
 
 _MAX_BATCHES = 2000
 _FIRST_STEPS = 50
@@ -33,7 +33,6 @@ class StepClock:
     ) -> None:
         self.timing = False
         self.has_tracked = False
-        self.untimed_level: int | None = None  # `start_step` need not be told of it again
         self._device = device
         self._now_s = now_s
         self._steps: list[tuple[int, list[_Batch]]] = []
@@ -51,9 +50,8 @@ class StepClock:
         self.timing = (is_early or is_new) and self._batch_count < _MAX_BATCHES
         if self.timing:
             self._by_size[size] += 1
-            self.untimed_level = None
         else:
-            self._end, self.untimed_level = None, level
+            self._end = None
 
     def start_batch(self) -> None:
         self._start = self._mark()

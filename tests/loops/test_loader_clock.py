@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader
 from lightning_jobs import loader, tracked
 from lightning_jobs import store as store
 from optracker import predict
-from optracker.integrations.lightning.loader_clock import LoaderClock
+from optracker.loops.loader_clock import LoaderClock
 
 
-def simulate(workers, batch_s, step_s, steps, lead_s=0.0, prefetch=2, untimed=()):
+def simulate(workers, batch_s, step_s, steps, lead_s=0.0, prefetch=2):
     """Each worker takes its batches in turn, and is asked for one more as one is handed over."""
     now = [lead_s]
     pool = SimpleNamespace(num_workers=workers, prefetch_factor=prefetch)
@@ -25,7 +25,7 @@ def simulate(workers, batch_s, step_s, steps, lead_s=0.0, prefetch=2, untimed=()
         ready_s.append(max(asked_s, ready_s[k - workers] if k >= workers else 0.0) + batch_s)
         clock.start_fetch()
         now[0] = max(now[0], ready_s[k]) + 0.0002
-        clock.skip(1) if k in untimed else clock.end_fetch()
+        clock.end_fetch()
         handed_s.append(now[0])
         now[0] += step_s + (20 * batch_s if k in (5, 6, 7) else 0)  # tracking lets it catch up
     return clock.facts(1)
@@ -37,10 +37,9 @@ def simulate(workers, batch_s, step_s, steps, lead_s=0.0, prefetch=2, untimed=()
     step_ms=st.integers(1, 2000),
     steps=st.sampled_from([8, 9, 30, 200]),
     lead_s=st.sampled_from([0, 5]),
-    untimed=st.sampled_from([(), range(50, 170)]),
 )
-def test_the_true_rate_lies_between_the_bounds(workers, batch_ms, step_ms, steps, lead_s, untimed):
-    facts = simulate(workers, batch_ms / 1000, step_ms / 1000, steps, lead_s, untimed=untimed)
+def test_the_true_rate_lies_between_the_bounds(workers, batch_ms, step_ms, steps, lead_s):
+    facts = simulate(workers, batch_ms / 1000, step_ms / 1000, steps, lead_s)
     true_ms = batch_ms / workers
     assert facts["loader_ms"] <= true_ms * 1.01 + 0.3
     assert facts["loader_slowest_ms"] >= true_ms * 0.94

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from optracker.integrations.steps.schedule import StepSchedule
+from optracker.loops.schedule import StepSchedule
 from optracker.settings import Settings
 
 

@@ -1,47 +1,41 @@
-"""The largest batch that fits a GPU, found with few dry runs."""
+"""The largest batch that fits a GPU, found with few predictions."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-from optracker.devices import Device
 from optracker.errors import OpTrackerError
-from optracker.prediction import Prediction, predict
-from optracker.trace import Trace
+from optracker.prediction import Prediction
 
 MAX_BATCH_SIZE = 2**20
 _MAX_GROWTH = 64  # the peak of a small batch lies in the optimizer, and says little of a large one
 _GUESSES = 8  # after these the search halves, so that it ends whatever memory does
 
 
-def largest_batch(
-    trace_at: Callable[[int], Trace], device: Device, options: Mapping[str, Any], *, start: int = 1
-) -> tuple[int, Prediction] | None:
-    """A batch size that fits while the next does not, and its prediction. None if none fits.
+def largest_batch(predict_at: Callable[[int], Prediction], start: int = 1) -> int:
+    """A batch size that fits while the next does not. It is 0 if none fits.
 
     Memory is nearly linear in the batch, so each guess is where the line through the last two
-    peaks meets the GPU's memory. `options` are keywords for `predict`.
+    peaks meets the GPU's memory.
     """
-    best: tuple[int, Prediction] | None = None
     fitting, too_large = 0, MAX_BATCH_SIZE + 1
     peaks: list[tuple[int, int]] = []
     size = start
     while fitting + 1 < too_large:
         size = min(max(size, fitting + 1), too_large - 1)
-        prediction = predict(trace_at(size), device, **options)
+        prediction = predict_at(size)
         if prediction.peak_memory_bytes is None:
             raise OpTrackerError("The trace does not tell the memory, so no batch size is found.")
         if prediction.fits:
-            best, fitting = (size, prediction), size
+            fitting = size
         else:
             too_large = size
         peaks.append((size, prediction.peak_memory_bytes))
         if len(peaks) == 1:
-            size = 2 * size if prediction.fits else 1  # the same for every GPU, so traced once
+            size = 2 * size if prediction.fits else 1  # every GPU asks for these two graphs
         elif len(peaks) < _GUESSES:
-            size = _crossing(peaks[-2], peaks[-1], device.memory_gib * 2**30)
+            size = _crossing(peaks[-2], peaks[-1], prediction.device.memory_gib * 2**30)
         else:
             size = min((fitting + too_large) // 2, _MAX_GROWTH * max(fitting, 1))
-    return best
+    return fitting
 
 
 def _crossing(before: tuple[int, int], last: tuple[int, int], memory_bytes: float) -> int:

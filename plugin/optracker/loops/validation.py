@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from optracker.capture.session import Session, profiler_is_running
-from optracker.integrations.steps.batches import elements_of
-from optracker.integrations.steps.mix import Mix, level_of, redundant, shares
+from optracker.loops.batches import elements_of
+from optracker.loops.mix import Mix, level_of, redundant, shares
 from optracker.trace import Step
 
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from optracker.integrations.lightning import step_clock
-from optracker.integrations.lightning.step_clock import StepClock
-from optracker.integrations.steps.mix import level_of
+from optracker.loops import step_clock
+from optracker.loops.mix import level_of
+from optracker.loops.step_clock import StepClock
 
 
 class Run:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from optracker.integrations.steps.mix import Mix, level_of, redundant, shares
+from optracker.loops.mix import Mix, level_of, redundant, shares
 from optracker.trace import Step
 
 _NOTABLE_GROWTH = 0.03
@@ -16,10 +16,12 @@ class Tracked:
         is_whole: False if tracking began with a large batch in the middle of the cycle. Such a
             step shows the memory, and has no weight.
         is_stand_in: It is tracked only in case that the fit stops after it.
+        full_cycle: The batches of a step that does not end an epoch.
     """
 
     is_whole: bool = True
     is_stand_in: bool = False
+    full_cycle: int = 1
     samples: list[int | None] = field(default_factory=list)
     elements: list[int] = field(default_factory=list)
 
@@ -74,9 +76,10 @@ class KeptSteps:
     def accumulation(self) -> int:
         return max(len(step.samples) for step in self._tracked.values())
 
-    def notes(self, full_cycle: int) -> list[str]:
+    def notes(self) -> list[str]:
         notes = []
         whole = {index: step for index, step in self._tracked.items() if step.is_whole}
+        full_cycle = self._tracked[max(self._tracked)].full_cycle
         if short := [index for index, step in whole.items() if len(step.samples) < full_cycle]:
             notes.append(f"Steps {short} ended an epoch with fewer than {full_cycle} batches.")
         if 0 in self._tracked:

@@ -3,15 +3,15 @@
 import sys
 from typing import Any
 
+from optracker.dryrun.follower import DryFollower, Traced
 from optracker.dryrun.intent import Intent
-from optracker.integrations.lightning import trainer_state
-from optracker.integrations.scripts.dry_steps import DrySteps, Traced
+from optracker.jobs import lightning
 
 _NO_UPDATE = "an optimizer that does not update in every batch"
 _MOST_EPOCHS = 8
 
 
-def follow(trainer: Any, intent: Intent, steps: DrySteps) -> None:
+def follow(trainer: Any, intent: Intent, steps: DryFollower) -> None:
     package = trainer._hardware.package
     fit = _Fit(trainer, intent, steps)
     hooks = package.callbacks.LambdaCallback(
@@ -29,7 +29,7 @@ def follow(trainer: Any, intent: Intent, steps: DrySteps) -> None:
 class _Fit:
     """A step lasts until the next batch begins, so that it holds the work of every hook."""
 
-    def __init__(self, trainer: Any, intent: Intent, steps: DrySteps) -> None:
+    def __init__(self, trainer: Any, intent: Intent, steps: DryFollower) -> None:
         self._trainer, self._intent, self._steps = trainer, intent, steps
         self._is_warm = False
         self._updates = 0
@@ -39,20 +39,21 @@ class _Fit:
         trainer, intent = self._trainer, self._intent
         is_automatic = trainer.lightning_module.automatic_optimization
         updates_per_step = 1 if is_automatic else len(trainer.optimizers) or 1
-        intent.facts |= trainer_state.planned_length(trainer, updates_per_step)
+        intent.spec |= lightning.from_schedule(trainer, updates_per_step)
         if trainer.enable_validation and trainer.val_dataloaders is None:
             trainer.validating = True
             trainer.fit_loop.epoch_loop.val_loop.setup_data()
             trainer.training = True
-        intent.facts |= trainer_state.validation_facts(trainer, intent.facts.get("planned_steps"))
+        intent.validation_facts = lightning.validation_facts(trainer, intent.spec.planned_steps)
         trainer.check_val_every_n_epoch = sys.maxsize
         trainer.fit_loop.max_epochs = trainer.fit_loop.epoch_loop.max_steps = -1
 
     def reach(self, batch: Any) -> None:
         trainer, intent = self._trainer, self._intent
         intent.mode.computes_data = False
-        if trainer.training and (batches := trainer_state.batches_per_step(trainer)) > 1:
-            intent.what_ifs["accumulation"], trainer.accumulate_grad_batches = batches, 1
+        if trainer.training and (batches := lightning.batches_per_step(trainer)) > 1:
+            intent.ask(accumulation=batches)
+            trainer.accumulate_grad_batches = 1
         if self._is_warm:
             self.end_step(batch)
             self._updates = trainer.global_step
@@ -65,7 +66,7 @@ class _Fit:
         trainer = self._trainer
         is_manual = not trainer.lightning_module.automatic_optimization and trainer.optimizers
         if is_manual and self._steps.is_recording and trainer.global_step == self._updates:
-            self._intent.unmodelled.append(_NO_UPDATE)
+            self._intent.cannot_model(_NO_UPDATE)
         try:
             self._steps.end(next_batch)
         except Traced:

@@ -44,7 +44,7 @@ class LoaderClock:
         self._longest_window = (0, 0.0)  # batches made for sure, and the seconds that they took
         self._started_s = self._asked_s = self._first_s = started_s
         self._position = 0
-        self.fetch_count = 0
+        self.fetch_count = self._fetches_used = self._batches_fed = 0
 
     def start_fetch(self, is_cold: bool = False) -> None:
         """`is_cold` after our own work, which empties the processor's caches."""
@@ -72,11 +72,14 @@ class LoaderClock:
         elif position - self._depth >= self._longest_window[0]:
             self._longest_window = position - self._depth + 1, now_s - self._first_s
 
-    def skip(self, fetches: int) -> None:
-        """These went by untimed."""
-        self._position += fetches
-        self.fetch_count += fetches
-        self._arrivals_s.clear()
+    def note_batch(self) -> None:
+        """A batch has reached the model."""
+        if self.fetch_count > self._fetches_used:
+            self._fetches_used, self._batches_fed = self.fetch_count, self._batches_fed + 1
+
+    @property
+    def fetches_per_batch(self) -> int:
+        return max(round(self._fetches_used / max(self._batches_fed, 1)), 1)
 
     def interrupt(self) -> None:
         """Validation or the epoch's end: other workers may run from here on, and ours may stop."""

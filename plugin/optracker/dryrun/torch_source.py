@@ -10,21 +10,22 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 
 from optracker.capture.fake.tensor import hollow, layout_of, tensors_of
+from optracker.dryrun.follower import DryFollower
 from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.threads import in_dry_run
 from optracker.errors import OpTrackerError
-from optracker.integrations.scripts.dry_steps import DrySteps
-from optracker.integrations.scripts.rhythm import Rhythm, has_weights
+from optracker.loops.discovery import discover
+from optracker.loops.step_detector import StepDetector, has_weights
 
 _PATIENCE = 12  # steps, within which every optimizer has updated
 
 
-class DryLoop:
+class DryTorchSource:
     """Of a step's accumulated batches it records the first, and makes short work of the others."""
 
-    def __init__(self, intent: Intent, steps: DrySteps) -> None:
-        self.rhythm = Rhythm()
+    def __init__(self, intent: Intent, steps: DryFollower) -> None:
+        self.detector = StepDetector()
         self._intent, self._steps = intent, steps
         self._depth = 0
         self._backwards: list[Hashable] = []  # of this step, each by the lines that led to it
@@ -68,21 +69,23 @@ class DryLoop:
         return self._steps.is_recording and not self._intent.mode.storages.is_muted
 
     def _reach(self, module: Module | None, batch: Any) -> None:
-        rhythm, mode = self.rhythm, self._intent.mode
+        detector, mode = self.detector, self._intent.mode
         mode.computes_data = False
         mode.is_after_backward &= not torch.is_grad_enabled()
-        if not rhythm.is_between_steps:
+        if not detector.is_between_steps:
             return
         self._steps.end(batch)
-        if rhythm.step > 2 * _PATIENCE:
+        if detector.step > 2 * _PATIENCE:
             raise OpTrackerError(
                 f"The number of batches changed in each of the first {2 * _PATIENCE} steps, "
                 'so none is a steady one. Track real ones with "optracker run".'
             )
-        is_steady = rhythm.begins_with(module)
-        is_complete = len(rhythm.optimizers) >= self._intent.optimizers
-        if is_steady and (is_complete or rhythm.step >= _PATIENCE):
-            self._steps.begin(rhythm.find_model, rhythm.optimizers, batch)
+        is_steady = detector.begins_with(module)
+        is_complete = len(detector.optimizers) >= self._intent.optimizers
+        if is_steady and (is_complete or detector.step >= _PATIENCE):
+            self._steps.begin(
+                lambda: discover(detector.optimizers).model, detector.optimizers, batch
+            )
 
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._depth += 1  # checkpointing calls modules, and backward, inside it
@@ -105,7 +108,7 @@ class DryLoop:
 
     def _batches(self) -> int:
         """Backward passes from different lines are different work, as in a GAN."""
-        is_repeated = len(set(self._backwards)) == 1 and len(self.rhythm.optimizers) <= 1
+        is_repeated = len(set(self._backwards)) == 1 and len(self.detector.optimizers) <= 1
         return len(self._backwards) if is_repeated else 1
 
     def _record(self, is_on: bool) -> None:
@@ -116,13 +119,13 @@ class DryLoop:
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not in_dry_run():  # torch's hook is one for the whole process
             return
-        self.rhythm.note_update(optimizer)
+        self.detector.note_update(optimizer)
         if self._steps.is_recording and not self._is_recorded:  # fewer batches than the step before
             self._steps.discard()
         if self._backwards:
             self._accumulation = self._batches()
         if self._steps.is_recording and self._accumulation > 1:
-            self._intent.what_ifs["accumulation"] = self._accumulation
+            self._intent.ask(accumulation=self._accumulation)
         self._backwards, self._open_calls, self._known_calls = [], {}, {}
 
 

@@ -40,12 +40,6 @@ class Taps:
         profile = self._profiler.tapped.profile
         self._profiler.profile = (lambda name: around(name, profile(name))) if around else profile
 
-    def watch_fetches(self, is_wanted: bool) -> None:
-        for name in ("start", "stop"):
-            vars(self._profiler).pop(name, None)
-            if not is_wanted:
-                setattr(self._profiler, name, getattr(self._profiler.tapped, name))
-
     def remove(self) -> None:
         self.watch_actions(None)
         if self._trainer.profiler is self._profiler:

@@ -11,7 +11,8 @@ from optracker.capture.session import Session
 from optracker.dryrun.intent import Intent
 from optracker.dryrun.shims.loaders import Feed
 from optracker.errors import OpTrackerError
-from optracker.integrations.steps.batches import batch_size_of
+from optracker.jobs.live import of_switches
+from optracker.loops.batches import batch_size_of
 from optracker.trace import Listing, Trace
 
 _SPARSE = "Sparse gradients were traced as dense ones, so time and memory are overstated."
@@ -24,7 +25,7 @@ class Traced(BaseException):
     """Ends the job at once. No `except Exception` of its own holds it up."""
 
 
-class DrySteps:
+class DryFollower:
     """Told where steps begin and end, after a first one has made the optimizer's state.
 
     Args:
@@ -57,7 +58,7 @@ class DrySteps:
         self, model: Callable[[], torch.nn.Module], optimizers: Iterable[Any], batch: Any
     ) -> None:
         self._leave_if_done()  # again, if the script has swallowed it
-        if (batches := self._intent.what_ifs.get("accumulation", 1)) > _MOST_BATCHES:
+        if (batches := self._intent.spec.what_ifs.get("accumulation", 1)) > _MOST_BATCHES:
             raise OpTrackerError(
                 f"The job accumulates {batches:,} batches in a step, and a dry run takes at most "
                 f"{_MOST_BATCHES:,}. Check accumulate_grad_batches."
@@ -69,6 +70,7 @@ class DrySteps:
             self.session = Session(self._model, listing=self._listing, storages=storages)
             self._feeds = [feed for feed in feeds if feed.is_open] or feeds[:1]
             self._typical_elements = elements
+            self._intent.spec |= of_switches()
         is_typical = elements == self._typical_elements
         is_as_wanted = is_typical != self.has_trace or not any(f.varies for f in self._feeds)
         if not is_as_wanted and self._waited < _MOST_PREFETCHED:

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from optracker.errors import forgiving
-from optracker.integrations.signals import STOP_SIGNALS
+from optracker.signals import STOP_SIGNALS
 
 echo_window_s = 0.0
 """A signal that repeats within this time is dropped. A sweep's job may get each one twice."""

@@ -1,0 +1,111 @@
+"""Fetching the arguments of a running job, for the readers."""
+
+import math
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.nn import Module
+
+from optracker.jobs import accelerate, fsdp, lightning, transformers
+from optracker.jobs.deepspeed import from_deepspeed
+from optracker.jobs.spec import JobSpec, is_kind
+
+_ACCELERATOR_ARGUMENTS = """
+    mixed_precision deepspeed_plugin fsdp_plugin parallelism_config dynamo_plugin
+"""
+
+
+def of_lightning(trainer: Any, updates_per_step: float) -> JobSpec:
+    spec = JobSpec(world_size=trainer.world_size, nodes=trainer.num_nodes)
+    spec |= _of_strategy(trainer.strategy, trainer.precision_plugin)
+    spec |= lightning.from_schedule(trainer, updates_per_step)
+    return spec | of_model(trainer.lightning_module, is_distributed=trainer.world_size > 1)
+
+
+def of_process(wrappers: Iterable[Module], hugging_face_trainer: Any = None) -> JobSpec:
+    """What the launcher and the frameworks of any other loop say.
+
+    Args:
+        wrappers: The modules that the frameworks have put around the model.
+    """
+    spec = JobSpec()
+    if distributed.is_available() and distributed.is_initialized():
+        world_size = distributed.get_world_size()
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or world_size)
+        spec = JobSpec(world_size=world_size, nodes=math.ceil(world_size / per_node))
+    states = sys.modules.get("accelerate.state")
+    if states is not None and states.is_initialized():
+        state = states.AcceleratorState()
+        names = _ACCELERATOR_ARGUMENTS.split()
+        spec |= accelerate.from_accelerator({name: getattr(state, name, None) for name in names})
+    if (trainer := hugging_face_trainer) is not None:
+        spec |= transformers.from_training_arguments(trainer.args)
+        follows_epochs = trainer.args.max_steps <= 0
+        spec |= JobSpec(planned_steps=trainer.state.max_steps, steps_follow_epochs=follows_epochs)
+    for wrapper in wrappers:
+        if is_kind(wrapper, "_FabricModule"):
+            strategy: Any = wrapper._strategy
+            spec |= _of_strategy(strategy, strategy.precision)
+            spec |= JobSpec(nodes=getattr(strategy, "num_nodes", None))
+        elif is_kind(wrapper, "DeepSpeedEngine"):
+            spec |= from_deepspeed(wrapper.config)
+        elif is_kind(wrapper, "DistributedDataParallel") and getattr(wrapper, "_comm_hooks", None):
+            spec |= JobSpec(unmodelled=("ddp_comm_hook",))
+    return spec
+
+
+def of_model(model: Module, is_distributed: bool) -> JobSpec:
+    """What only the wrapped model, and torch's own switches, show."""
+    modules = dict(model.named_modules())
+    syncs = is_distributed and any(is_kind(m, "SyncBatchNorm") for m in modules.values())
+    spec = lightning.from_switches({"sync_batchnorm": syncs}) | of_switches()
+    first = {name: m for name, m in modules.items() if is_kind(m, "FullyShardedDataParallel")}
+    second = {name: m for name, m in modules.items() if is_kind(m, "FSDPModule")}
+    if first and not is_kind(model, "LightningModule"):  # whose strategy has said it already
+        spec |= fsdp.from_fsdp1(vars(next(iter(first.values()))))
+    if second:
+        from_the_inside = sorted(second, key=lambda name: not name)
+        try:
+            spec |= fsdp.from_fsdp2([_unit(second[name]) for name in from_the_inside])
+        except AttributeError:
+            spec |= JobSpec(
+                strategy="fsdp", unmodelled=("FSDP2's options, which this torch hides",)
+            )
+    if first or second:
+        spec |= JobSpec(sharded_modules=tuple(filter(None, first | second)))
+    return spec
+
+
+def of_switches() -> JobSpec:
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    switches = {"deterministic": is_deterministic, "detect_anomaly": torch.is_anomaly_enabled()}
+    return lightning.from_switches(switches)
+
+
+def _of_strategy(strategy: Any, precision_plugin: Any) -> JobSpec:
+    precision = str(precision_plugin.precision)
+    is_fsdp = is_kind(strategy, "FSDPStrategy")
+    policy = strategy.mixed_precision_config if is_fsdp else None
+    spec = JobSpec(precision=precision, sharded_modules=() if is_fsdp else None)
+    if is_kind(strategy, "ModelParallelStrategy"):
+        spec |= fsdp.from_mesh(strategy.device_mesh.shape, strategy.device_mesh.mesh_dim_names)
+    return spec | lightning.from_strategy(strategy, precision, policy)
+
+
+def _unit(module: Any) -> fsdp.Unit:
+    """torch has no public way to read back the arguments of `fully_shard`."""
+    state = vars(module._get_fsdp_state())
+    # A state has a list of groups in recent versions, and one or none before.
+    group, *_ = state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]
+    if group is None:  # all its weights belong to the units inside it
+        return fsdp.Unit()
+    return fsdp.Unit(
+        reshards=group.post_forward_mesh_info is not None,
+        is_hybrid=group.mesh_info.replicate_mesh_dim is not None,
+        mp_policy=group.mp_policy,
+        offload_policy=group.offload_policy,
+    )

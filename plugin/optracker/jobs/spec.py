@@ -1,0 +1,87 @@
+"""The one description of a job."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+OFFLOAD = "offload to the CPU"
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSpec:
+    """What one source says about a job. None means that the source does not say.
+
+    `a | b` takes what `b` says over what `a` says, and keeps the unmodelled settings of both.
+    The fields that are not described here mean what they do in `RunFacts`.
+
+    Attributes:
+        tensor_parallel: The GPUs that share each layer.
+        what_ifs: The rest of the job's recipe, as keywords of `predict`.
+        unmodelled: The settings that no prediction can follow.
+    """
+
+    world_size: int | None = None
+    nodes: int | None = None
+    tensor_parallel: int | None = None
+    strategy: str | None = None
+    precision: str | None = None
+    gather_dtype: str | None = None
+    reduce_dtype: str | None = None
+    sharded_modules: tuple[str, ...] | None = None
+    checkpointed_modules: tuple[str, ...] | None = None
+    compiled_modules: tuple[str, ...] | None = None
+    planned_steps: int | None = None
+    steps_follow_epochs: bool | None = None
+    what_ifs: Mapping[str, Any] = field(default_factory=dict)
+    unmodelled: tuple[str, ...] = ()
+
+    def __or__(self, other: "JobSpec") -> "JobSpec":
+        merged = self._said() | other._said()
+        merged["what_ifs"] = {**self.what_ifs, **other.what_ifs}
+        merged["unmodelled"] = tuple(dict.fromkeys(self.unmodelled + other.unmodelled))
+        return JobSpec(**merged)
+
+    def facts(self, is_dry: bool) -> dict[str, Any]:
+        """Keywords of `RunFacts`.
+
+        A live run's operations show its recipe. A dry run traces the plain model on one rank, so
+        its facts must hold the recipe for `predict` to apply.
+        """
+        facts: dict[str, Any] = {"world_size": 1, "nodes": 1} | self._said()
+        what_ifs, unmodelled = dict(facts.pop("what_ifs")), facts.pop("unmodelled")
+        if (degree := facts.pop("tensor_parallel", 1)) > 1 and is_dry:
+            what_ifs["tensor_parallel"] = degree
+        elif degree > 1:
+            unmodelled += (f"tensor parallelism over {degree} GPUs",)
+        if facts["world_size"] > 1:
+            facts.setdefault("strategy", "ddp")
+        return facts | {
+            "what_ifs": what_ifs if what_ifs and is_dry else None,
+            "unmodelled_settings": unmodelled or None,
+        }
+
+    def _said(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def run_length(
+    *, max_steps: float, max_epochs: float, batches_per_epoch: float, accumulation: int
+) -> JobSpec:
+    """The length of a run that ends at the first of two limits. Infinity stands for none.
+
+    Args:
+        batches_per_epoch: On one rank.
+    """
+    by_epochs = math.inf
+    if math.isfinite(max_epochs) and math.isfinite(batches_per_epoch):
+        by_epochs = max_epochs * math.ceil(batches_per_epoch / accumulation)
+    if math.isinf(steps := min(max_steps, by_epochs)):
+        return JobSpec()
+    return JobSpec(planned_steps=math.ceil(steps), steps_follow_epochs=by_epochs <= max_steps)
+
+
+def is_kind(value: object, *class_names: str) -> bool:
+    """As `isinstance`, for classes of a library that may not be installed."""
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)

@@ -1,0 +1,116 @@
+"""The readers, on what only a machine with GPUs could run."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from accelerate import FullyShardedDataParallelPlugin
+from pytorch_lightning import strategies
+from pytorch_lightning.plugins import FSDPPrecision
+from torch.distributed.fsdp import CPUOffload, MixedPrecision, ShardingStrategy
+
+from lightning_jobs import fit, silent
+from optracker import OpTrackerError, predict
+from optracker.analysis import assess
+from optracker.jobs import JobSpec
+from optracker.jobs.accelerate import from_accelerator
+from optracker.jobs.deepspeed import from_deepspeed
+from optracker.jobs.fsdp import from_fsdp1, from_mesh
+from optracker.jobs.lightning import from_strategy
+from optracker.jobs.spec import OFFLOAD
+from optracker.jobs.transformers import from_training_arguments
+from optracker.report import logged
+from optracker.settings import Settings
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def training_arguments(**given):
+    defaults = {"deepspeed": None, "fsdp": "", "fsdp_config": None, "tf32": None}
+    return from_training_arguments(SimpleNamespace(**defaults | given))
+
+
+def plugin(**options):
+    return from_accelerator({"fsdp_plugin": FullyShardedDataParallelPlugin(**options)})
+
+
+def deepspeed_strategy(config):
+    strategy = object.__new__(strategies.DeepSpeedStrategy)  # DeepSpeed itself is not installed
+    strategy.config = config
+    return from_strategy(strategy, "32-true")
+
+
+ZERO2 = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
+GRAD_OP = ShardingStrategy.SHARD_GRAD_OP
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: from_fsdp1({"sharding_strategy": GRAD_OP, "cpu_offload": CPUOffload(True)}),
+        lambda: from_strategy(
+            strategies.FSDPStrategy(sharding_strategy="SHARD_GRAD_OP", cpu_offload=True), "32-true"
+        ),
+        lambda: plugin(sharding_strategy="SHARD_GRAD_OP", cpu_offload=True),
+        lambda: plugin(fsdp_version=2, reshard_after_forward=False, cpu_offload=True),
+        lambda: training_arguments(fsdp="shard_grad_op offload"),
+        lambda: training_arguments(
+            fsdp=True, fsdp_config='{"fsdp_reshard_after_forward": false, "cpu_offload": true}'
+        ),
+        lambda: training_arguments(deepspeed=ZERO2),
+        lambda: deepspeed_strategy(ZERO2),
+        lambda: from_deepspeed(
+            ' {"zero_optimization": {"stage": 2, "offload_param": {"device": 1}}}'
+        ),
+    ],
+)
+def test_every_spelling_of_zero2_with_offload(read):
+    assert read() == JobSpec(strategy="zero2", unmodelled=(OFFLOAD,))
+
+
+def test_a_config_that_cannot_be_read_is_named():
+    with pytest.raises(OpTrackerError, match=r"absent\.json cannot be read"):
+        from_deepspeed("absent.json")
+
+
+def test_fsdps_dtypes_are_kept_unless_they_follow_the_precision():
+    def dtypes(strategy, default_policy):
+        spec = from_strategy(strategy, "bf16-mixed", default_policy)
+        return spec.gather_dtype, spec.reduce_dtype
+
+    own = MixedPrecision(torch.bfloat16, torch.float32)
+    half = FSDPPrecision("bf16-true").mixed_precision_config
+
+    assert dtypes(strategies.FSDPStrategy(mixed_precision=own), half) == ("bfloat16", "float32")
+    assert dtypes(strategies.FSDPStrategy(), half) == (None, None)
+    assert dtypes(strategies.FSDPStrategy(), MixedPrecision(torch.float32)) == ("float32",) * 2
+
+
+def test_a_dry_run_predicts_tensor_parallelism_and_a_live_one_names_it():
+    spec = JobSpec(world_size=8) | from_mesh((2, 2, 2), ("dp", "cp", "tp"))
+
+    dry, live = (spec.facts(is_dry) for is_dry in (True, False))
+
+    assert (dry["what_ifs"], live["what_ifs"]) == ({"tensor_parallel": 2}, None)
+    assert dry["unmodelled_settings"] == ("context parallelism",)
+    assert live["unmodelled_settings"] == ("context parallelism", "tensor parallelism over 2 GPUs")
+
+
+def test_predictions_follow_the_job_unless_the_settings_say_otherwise():
+    fit([callback := silent()], max_steps=2)
+    layout = {"world_size": 16, "nodes": 2, "strategy": "fsdp", "planned_steps": 1000}
+    facts = replace(callback.trace.facts, steps_follow_epochs=True, **layout)
+    trace = replace(callback.trace, facts=facts)
+
+    def predicted(**chosen):
+        settings = Settings(targets=[], **chosen)
+        assessment = assess(trace, settings)
+        assert predict(trace, "H100", **chosen).options == assessment.headline.prediction.options
+        params = logged.params(settings, trace, assessment)
+        names = ("gpus", "nodes", "strategy", "batch_size")
+        return [*(params[f"optracker/{name}"] for name in names), assessment.headline.steps]
+
+    assert predicted() == ["16", "2", "fsdp", "4", 1000]
+    assert predicted(gpus=4, strategy="ddp") == ["4", "1", "ddp", "4", 4000]
+    assert predicted(batch_size=8, accumulation=5) == ["16", "2", "fsdp", "8", 100]
