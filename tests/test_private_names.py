@@ -4,6 +4,7 @@ import ast
 import importlib
 import pkgutil
 import warnings
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def test_the_names_that_the_source_spells_out():
 
 def test_the_names_that_a_dry_run_patches_and_a_live_step_watches():
     for library in SHIMS:
-        if importlib.util.find_spec(library.partition(".")[0]):
+        with suppress(ImportError):
             importlib.import_module(library)
     context._check_defined.cache_clear()
 

@@ -12,6 +12,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,7 @@ def outcome_of(function):
 
 def test_every_patched_name_is_the_original_to_other_threads_and_afterwards():
     for library in SHIMS:
-        if importlib.util.find_spec(library.partition(".")[0]):
+        with suppress(ImportError):
             importlib.import_module(library)
     dry_run_with(list)  # what a first one imports is no patch
     before = every_callable()

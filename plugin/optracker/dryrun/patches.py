@@ -103,7 +103,7 @@ class Patches(ExitStack):
         self.callback(restore)
 
     def spread_aliases(self, classes: Iterable[type] = ()) -> None:
-        """It looks at every module, and at `classes`, so call it once after many `wrap`s."""
+        """Search every module, and `classes`, for aliases. Call this once after many `wrap`s."""
         wrappers, self._aliased = self._aliased, {}
         kinds = {staticmethod, *map(type, wrappers)}
         for owner in (*modules(), *classes) if wrappers else ():
@@ -163,7 +163,7 @@ def modules(names: Iterable[str] | None = None) -> list[ModuleType]:
 
 
 def names_in(owner: Any) -> dict[str, Any]:
-    """As `vars`, but without making a lazy module load itself."""
+    """Return what `vars` does, without making a lazy module load itself."""
     names: dict[str, Any] = object.__getattribute__(owner, "__dict__")
     return names
 

@@ -83,5 +83,5 @@ def run_length(
 
 
 def is_kind(value: object, *class_names: str) -> bool:
-    """As `isinstance`, for classes of a library that may not be installed."""
+    """Whether a value is of one of these classes, whose library may not be installed."""
     return any(kind.__name__ in class_names for kind in type(value).__mro__)

@@ -219,7 +219,7 @@ class LiveFollower:
         self._loader.end_epoch()
 
     def loader_ended(self) -> None:
-        """As `epoch_ended`, for a loop that may ask its loader in the middle of a step."""
+        """The loader has run out. Unlike `epoch_ended`, this may come in the middle of a step."""
         self._clock.interrupt()
         self._loader.interrupt()
         self._loader.end_epoch()

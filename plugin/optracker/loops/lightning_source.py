@@ -117,7 +117,7 @@ class LightningSource:
         return bool(self._trainer.is_last_batch)
 
     def may_end_after(self, step: int) -> bool:
-        """It may also if the run is checked for an early stop after this step."""
+        """Whether the run ends, or is checked for an early stop, after this step."""
         trainer = self._trainer
         last_update = trainer.global_step + self._updates_per_step(step)
         if trainer.should_stop or 0 <= trainer.max_steps <= last_update:

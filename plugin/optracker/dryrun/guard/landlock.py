@@ -40,7 +40,7 @@ def version() -> int:
 
 
 def confine_this_thread(writable_folder: str | None) -> None:
-    """For good, and with every thread and process that it starts. Without Landlock, do nothing."""
+    """Confine this thread for good, with all that it starts. Without Landlock, do nothing."""
     if not (offered := version()):
         return
     handled = _WRITE_FILE | _REMOVE_OR_MAKE_ANY

@@ -83,7 +83,7 @@ class Entry(NamedTuple):
 
 
 class Overlay:
-    """Its methods raise the errors that the system would, but without a file's name.
+    """The job's view of the disk. Methods raise the system's errors, without a file's name.
 
     Attributes:
         cwd: The job's working folder, which may exist only in this view.
@@ -171,7 +171,7 @@ class Overlay:
 
     @on_real_disk
     def rename(self, source: Entry, target: Entry) -> None:
-        """As `os.replace`."""
+        """Rename an entry, as `os.replace` does."""
         if not source.mode:
             raise failure(errno.ENOENT)
         if source.path == target.path:

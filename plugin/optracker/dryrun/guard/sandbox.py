@@ -109,7 +109,7 @@ def sandbox() -> Iterator[Sandbox]:
 
 
 def seal_this_process() -> None:
-    """For a command that is exiting: whatever of the job is still alive can write nothing."""
+    """Keep whatever is left of the job from writing, while a command's process exits."""
     ended = Family()
     ended.is_running = False
     ended.adopt_this_thread()
