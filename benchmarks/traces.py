@@ -178,7 +178,7 @@ def dry_run_kernels(measured: Trace) -> str:
     rows = [(family, real[family], round(lowered[family])) for family in real | lowered]
     difference = f"{round(lowered.total())} ({lowered.total() / real.total() - 1:+.1%})"
     rows.append(("all", real.total(), difference))
-    return _section(title, ("Family", "Measured", "Lowered"), rows)
+    return _section(title, ("Family", "Measured", "Launch"), rows)
 
 
 def _lowered_vgg() -> list[tuple[Operation, float]]:

@@ -5,6 +5,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from optracker.prediction.feature import Rewrite
+from optracker.prediction.graph import Graph
+from optracker.trace.caching import computed_once
+
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -42,3 +46,17 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA or ROCm GPU")
+
+
+@pytest.fixture(autouse=True)
+def _lint_after_every_pass(monkeypatch):
+    apply = Rewrite.apply
+
+    def linted(step, *arguments):
+        apply(step, *arguments)
+        _lint(step.graph)
+
+    monkeypatch.setattr(Rewrite, "apply", linted)
+
+
+_lint = computed_once(Graph.lint)

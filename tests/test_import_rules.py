@@ -11,7 +11,7 @@ SOURCE = Path(__file__).resolve().parents[1] / "plugin" / "optracker"
 
 LAYERS = [
     {"errors", "files", "imports", "signals"},
-    {"parsing"},
+    {"parsing", "declarations"},
     {"what_ifs"},
     {"trace"},
     {"devices"},

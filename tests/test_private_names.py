@@ -73,7 +73,7 @@ def test_the_names_that_a_dry_run_patches_and_a_live_step_watches():
         (pl.strategies.DDPStrategy, "_ddp_comm_hook"),
         (pl.strategies.FSDPStrategy, "_activation_checkpointing_kwargs _precision_plugin"),
         (pl.strategies.ModelParallelStrategy, "_data_parallel_size _tensor_parallel_size"),
-        (lambda: iter(DataLoader([1])), "_next_data _num_workers _num_yielded"),
+        (lambda: iter(DataLoader([1])), "_next_data _index_sampler _num_workers _num_yielded"),
         (lambda: iter(DataLoader([1], num_workers=1)), "_next_data _prefetch_factor"),
         (lambda: torch.distributed.fsdp.wrap.ModuleWrapPolicy([]), "_module_classes _run_policy"),
         (lambda: torch.compile(nn.Linear(1, 1)), "_orig_mod"),

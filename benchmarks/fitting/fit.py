@@ -85,10 +85,10 @@ class Problem:
         for (target, factors), product in self._products.items():
             for factor in factors:
                 for name, scope in target.keys_of(factor).items():
-                    priors[name] = (factor.leeway[scope], factor.lowest, factor.highest)
+                    priors[name] = (factor.prior_sigma[scope], factor.lowest, factor.highest)
                     members.append((product, name))
         self.names = sorted(priors)
-        self._leeway, self._lowest, self._highest = np.array([priors[n] for n in self.names]).T
+        self._prior_sigma, self._lowest, self._highest = np.array([priors[n] for n in self.names]).T
         index = {name: position for position, name in enumerate(self.names)}
         entries = [(1, product, index[name]) for product, name in members]
         self._members = _matrix(entries, (len(self._products), len(self.names)))
@@ -119,7 +119,7 @@ class Problem:
     def solve(self, uses: Callable[[Observation], bool] = lambda _: True) -> Array:
         """Gauss-Newton with reweighting. It starts from 1 always, so nothing left out leaks in."""
         weights = np.array([each.weight * uses(each) for each in self.observations]) / _NOISE**2
-        pull, lowest, highest = self._leeway**-2, self._lowest, self._highest
+        pull, lowest, highest = self._prior_sigma**-2, self._lowest, self._highest
         logs = np.zeros(len(self.names))
         for iteration in range(_ITERATIONS):
             errors, slopes = self.evaluate(logs)
@@ -142,7 +142,7 @@ class Problem:
     def factors(self, logs: Array) -> dict[str, float]:
         values = map(float, np.exp(self.as_shipped(logs)).round(3))
         moved = {n: v for n, v in zip(self.names, values, strict=True) if abs(v - 1) > 0.004}
-        shared = {name: 1.0 for name, factor in DECLARED.items() if "all" in factor.leeway}
+        shared = {name: 1.0 for name, factor in DECLARED.items() if "all" in factor.prior_sigma}
         return dict(sorted((shared | moved).items()))
 
     def sides(self, logs: Array, is_chosen: Callable[[Work], bool]) -> list[Array]:

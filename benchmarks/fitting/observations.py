@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from optracker.costs import Work
 from optracker.prediction.timing.factors import Factor, Scope
-from optracker.prediction.timing.host import Lowered
+from optracker.prediction.timing.host import Launch
 from optracker.prediction.timing.terms import Target, Term
 from optracker.trace import Step
 
@@ -17,7 +17,7 @@ class Stretch(NamedTuple):
     """What runs between two syncs. It takes the longer of the device's time and the host's."""
 
     kernels: Mapping[Work, float]
-    launches: Mapping[Lowered, float] = {}
+    launches: Mapping[Launch, float] = {}
 
 
 class Observation(NamedTuple):
@@ -47,10 +47,10 @@ class Observation(NamedTuple):
 
 @cache
 def circumstance(
-    name: str, leeway: float, scope: Scope = "all", highest: float = math.inf
+    name: str, prior_sigma: float, scope: Scope = "all", highest: float = math.inf
 ) -> Factor:
     """A factor for how something was measured. It is fitted and then dropped."""
-    return Factor(f"({name})", {scope: leeway}, highest=highest)
+    return Factor(f"({name})", {scope: prior_sigma}, highest=highest)
 
 
 def burst(source: str) -> tuple[Factor, ...]:
@@ -63,8 +63,8 @@ def alone(works: Iterable[Work]) -> list[Stretch]:
     return [Stretch(Counter(works))]
 
 
-def stretches_of(launches: Iterable[Lowered]) -> list[Stretch]:
-    counters: list[Counter[Lowered]] = [Counter()]
+def stretches_of(launches: Iterable[Launch]) -> list[Stretch]:
+    counters: list[Counter[Launch]] = [Counter()]
     for operation in launches:
         counters[-1][operation] += 1
         if operation.syncs:
@@ -72,7 +72,7 @@ def stretches_of(launches: Iterable[Lowered]) -> list[Stretch]:
     return [Stretch(_kernels(operations), operations) for operations in counters if operations]
 
 
-def _kernels(operations: Mapping[Lowered, int]) -> Counter[Work]:
+def _kernels(operations: Mapping[Launch, int]) -> Counter[Work]:
     kernels: Counter[Work] = Counter()
     for operation, times in operations.items():
         for work in operation.works:
@@ -80,9 +80,7 @@ def _kernels(operations: Mapping[Lowered, int]) -> Counter[Work]:
     return kernels
 
 
-def timed_operations(
-    step: Step, launches: Sequence[Lowered]
-) -> dict[tuple[Work, ...], list[float]]:
+def timed_operations(step: Step, launches: Sequence[Launch]) -> dict[tuple[Work, ...], list[float]]:
     """The measured times of a GPU trace's operations, by the kernels that the model gives them.
 
     An RNN is left out, since cuDNN runs its kernels side by side.
@@ -96,7 +94,7 @@ def timed_operations(
     return times_ms
 
 
-def of_kernels(step: Step, launches: Sequence[Lowered], like: Observation) -> Iterator[Observation]:
+def of_kernels(step: Step, launches: Sequence[Launch], like: Observation) -> Iterator[Observation]:
     """They share the weight by the root of their time, so that small kernels are heard too."""
     times_ms = timed_operations(step, launches)
     total = sum(sum(times) ** 0.5 for times in times_ms.values())

@@ -191,7 +191,7 @@ def _observe(
         ms = float(row[column] or 0)
         if ms > (0.06 if overhead else 0):
             if table == "conv":
-                works = cudnn_of(device, False, version).kernels(*works)
+                works = cudnn_of(device, False).kernels(*works)
             yield Observation(
                 ms,
                 target_of(device, version),

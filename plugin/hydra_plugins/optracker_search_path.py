@@ -5,9 +5,10 @@ from hydra.core.config_store import ConfigStore
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
 from optracker.integrations.folders import config_folder
-from optracker.what_ifs import WHAT_IFS
+from optracker.settings import SETTINGS
 
-ConfigStore.instance().store("optracker_what_ifs", dict.fromkeys(WHAT_IFS), provider="optracker")
+_DEFAULTS = {name: declaration.default for name, declaration in SETTINGS.items()}
+ConfigStore.instance().store("optracker_settings", _DEFAULTS, provider="optracker")
 
 
 class OpTrackerSearchPath(SearchPathPlugin):

@@ -4,16 +4,14 @@ The keywords of `predict`, `plan` and the callback, the settings, the Hydra grou
 the MLflow params all derive from `WhatIfs`.
 """
 
-import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from optracker import parsing
+from optracker.declarations import declarations, declared
 from optracker.errors import OpTrackerError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _count = partial(parsing.whole_number, most=2**20)
 _wait_ms = partial(
@@ -41,16 +39,8 @@ def _strategy(value: Any) -> str:
     return parsing.choice(value, _STRATEGIES, _LIGHTNING_STRATEGIES)
 
 
-class Declaration(NamedTuple):
-    """`parse` takes a value as people type it. `choices` is empty where any may be given."""
-
-    help: str
-    parse: Callable[[Any], Any]
-    choices: tuple[Any, ...] = ()
-
-
 def _what_if(purpose: str, parse: Callable[[Any], Any], *choices: Any) -> Any:
-    return field(default=None, metadata={"what_if": Declaration(purpose, parse, choices)})
+    return declared(purpose, parse, choices=choices, group="what-ifs")
 
 
 def _one_of(purpose: str, *choices: Any, aliases: Mapping[str, Any] | None = None) -> Any:
@@ -96,30 +86,17 @@ class WhatIfs:
     )
 
     def __post_init__(self) -> None:
-        for name, declared in WHAT_IFS.items():
+        for name, declaration in WHAT_IFS.items():
             if (value := getattr(self, name)) is not None:
                 try:
-                    object.__setattr__(self, name, declared.parse(value))
+                    object.__setattr__(self, name, declaration.parse(value))
                 except OpTrackerError as error:
                     raise OpTrackerError(f'Setting "{name}": {error}') from None
 
     @property
     def what_ifs(self) -> dict[str, Any]:
-        """Those that were set, as keywords for `predict`."""
+        """The what-ifs that were set, as keywords for `predict`."""
         return {name: value for name in WHAT_IFS if (value := getattr(self, name)) is not None}
 
 
-WHAT_IFS: dict[str, Declaration] = {f.name: f.metadata["what_if"] for f in fields(WhatIfs)}
-
-
-def takes_what_ifs(function: F) -> F:
-    """Spell out a function's `**what_ifs` in its signature, for `help` and for LightningCLI."""
-    signature = inspect.signature(function)
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    added = [
-        inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=f.type)
-        for f in fields(WhatIfs)
-        if f.name not in signature.parameters
-    ]
-    function.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
-    return function
+WHAT_IFS = declarations(WhatIfs)

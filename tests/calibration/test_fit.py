@@ -12,7 +12,7 @@ from optracker import get_device
 from optracker.costs.matmul import gemm
 from optracker.costs.work import Matmul, streaming
 from optracker.prediction.timing.coefficients import Coefficients
-from optracker.prediction.timing.host import Lowered, time_host
+from optracker.prediction.timing.host import Launch, time_host
 from optracker.prediction.timing.kernels import time_kernel
 from optracker.prediction.timing.terms import target_of
 
@@ -64,7 +64,7 @@ def test_it_finds_a_shared_factor_and_carries_it_to_a_gpu_that_it_never_saw():
 
 def test_a_sync_keeps_the_host_from_running_ahead():
     target = target_of(get_device("H100"), None)
-    long, idle = Lowered((WORKS[-1],), "operator", syncs=True), Lowered((), "operator")
+    long, idle = Launch((WORKS[-1],), "operator", syncs=True), Launch((), "operator")
     device_ms = time_kernel(WORKS[-1], target, Coefficients()).ms
     host_ms = 1000 * time_host(idle, target, Coefficients())
     assert 0.5 < host_ms / device_ms < 2

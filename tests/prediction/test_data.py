@@ -17,6 +17,6 @@ def test_the_what_if_replaces_the_workers_too():
 
 def test_a_rate_that_was_not_seen_is_named():
     (note,) = loading(WORKERS, None).notes(step_ms=10)
-    assert "100.0 steps' batches a second" in note
+    assert "must feed 100.0 steps a second" in note
     assert "25.0" in note
     assert loading(WORKERS, None).notes(step_ms=40) == []

@@ -9,11 +9,12 @@ from torch import nn
 from fitting.fit_collectives import read_rows
 from optracker import OperationTracker, dry_run, get_device, load_trace, predict
 from optracker.analysis import assess
+from optracker.prediction.graph.blocks import block_finder
+from optracker.prediction.graph.unfold import collectives_of
 from optracker.prediction.libraries import libraries_of
-from optracker.prediction.modelled import DRAG, exchanges_of
-from optracker.prediction.options import resolve_options
-from optracker.prediction.passes.blocks import block_finder
 from optracker.prediction.pipeline import graph_of
+from optracker.prediction.resolving import resolve_options
+from optracker.prediction.simulate.modelled import DRAG
 from optracker.settings import Settings
 from optracker.trace import Parameter
 
@@ -59,11 +60,11 @@ def sent(trace, **what_ifs):
     graph = graph_of(trace, 0, options, libraries_of(trace, H100, options))
     return [
         Sent(
-            each.size_bytes * (-1 if each.collective == "reduce_scatter" else 1),
+            each.size_bytes * (-1 if each.kind == "reduce_scatter" else 1),
             graph.nodes[after].op,
             graph.nodes[before].op,
         )
-        for each, after, before in exchanges_of(graph)
+        for each, after, before in collectives_of(graph)
     ]
 
 

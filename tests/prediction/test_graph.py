@@ -5,9 +5,11 @@ import pytest
 from optracker import get_device
 from optracker.costs.matmul import gemm
 from optracker.costs.work import Matmul, streaming
+from optracker.prediction.features import FEATURES
 from optracker.prediction.graph import ACCUMULATE_GRAD, Action, Graph, Group, Node, Value
-from optracker.prediction.memory import WORKSPACE_BYTES, peak_memory
-from optracker.prediction.modelled import exchanges_of
+from optracker.prediction.graph.axes import name_axes
+from optracker.prediction.graph.unfold import collectives_of
+from optracker.prediction.mesh import Mesh
 from optracker.prediction.passes.accumulation import accumulate
 from optracker.prediction.passes.batch_size import change_batch_size
 from optracker.prediction.passes.checkpointing import checkpoint, without_reruns
@@ -15,8 +17,10 @@ from optracker.prediction.passes.compiler.compile import compile_model
 from optracker.prediction.passes.fp8 import use_fp8
 from optracker.prediction.passes.parallel.ddp import all_reduce_gradients
 from optracker.prediction.passes.parallel.sharding import Sharding, shard
-from optracker.prediction.replay import Task, Transfer, replay
+from optracker.prediction.simulate.memory import WORKSPACE_BYTES, peak_memory
+from optracker.prediction.simulate.replay import Replay, Task, Transfer
 from optracker.trace import Call, Operation, Parameter, RunFacts, TensorSpec
+from optracker.what_ifs import WHAT_IFS
 
 ROWS, WIDTH = 64, 16
 ACTIVATION, WEIGHT = 4 * ROWS * WIDTH, 4 * WIDTH**2
@@ -30,18 +34,18 @@ def two_layers():
         values.append(Value(size_bytes, "float32", role, parameter, before, role != "activation"))
         return len(values) - 1
 
-    def run(name, layer, reads, origin=None, shape=None, writes=None):
+    def run(name, layer, reads, forward_id=None, shape=None, writes=None):
         works = [
             gemm(shape, "float32")
             if shape
             else streaming("elementwise", ROWS * WIDTH, "float32", 2)
         ]
-        stage = "forward" if origin is None and name != ACCUMULATE_GRAD else "backward"
+        stage = "forward" if forward_id is None and name != ACCUMULATE_GRAD else "backward"
         call = Call(name, (TensorSpec((WIDTH, WIDTH), "float32"),))
         action = Action(call, () if name == ACCUMULATE_GRAD else tuple(works))
         writes = (value(),) if writes is None else writes
-        origin = len(nodes) if stage == "forward" else origin
-        nodes.append(Node(action, len(nodes), stage, reads, writes, origin=origin))
+        forward_id = len(nodes) if stage == "forward" else forward_id
+        nodes.append(Node(action, len(nodes), stage, reads, writes, forward_id=forward_id))
         operations.append(Operation(call, 0, stage, module=f"blocks.{layer}"))
         return writes[0] if writes else None
 
@@ -100,7 +104,7 @@ def test_a_pass_leaves_its_input_as_it_was():
     (
         checkpoint(graph, False),
         accumulate(graph, 3),
-        change_batch_size(graph, 2),
+        change_batch_size(name_axes(graph), 2),
         use_fp8(graph, "rowwise"),
     )
     compile_model(graph, "compiled", True), shard(graph, Sharding(3, Group(2)))
@@ -116,7 +120,7 @@ def test_checkpointing_reruns_each_block_as_far_as_backward_needs():
 
 
 def test_a_larger_batch_grows_the_side_that_the_weight_lacks():
-    larger = change_batch_size(two_layers(), 4)
+    larger = change_batch_size(name_axes(two_layers()), 4)
     shapes = {work.shape for node in larger.nodes for work in node.action.works if work.shape}
     assert shapes == {Matmul(1, 4 * ROWS, WIDTH, WIDTH), Matmul(1, WIDTH, WIDTH, 4 * ROWS)}
     assert peak_bytes(larger) == 2 * WEIGHT + 4 * 8 * ACTIVATION
@@ -149,7 +153,7 @@ def test_fp8_converts_all_products_but_the_last_layers():
 
 def test_ddp_sends_one_small_bucket_and_fsdp_each_unit():
     def sent(graph):
-        return [exchange[:2] for exchange, _, _ in exchanges_of(graph)]
+        return [exchange[:2] for exchange, _, _ in collectives_of(graph)]
 
     assert sent(all_reduce_gradients(two_layers(), Group(2))) == [("all_reduce", 2 * WEIGHT)]
     gather, scatter = ("all_gather", WEIGHT), ("reduce_scatter", WEIGHT)
@@ -158,5 +162,36 @@ def test_ddp_sends_one_small_bucket_and_fsdp_each_unit():
 
 def test_a_collective_slows_the_kernels_beside_it_and_no_other_link():
     tasks = [Task(0, 10)] * 3
-    assert replay(tasks, [Transfer(6, after=0, before=3, drag=0.2)]) == pytest.approx(31)
-    assert replay(tasks, [Transfer(30, 0, 3, "network"), Transfer(1, 1, 2, "nvlink")]) == 40
+    assert Replay(tasks, [Transfer(6, after=0, before=3, drag=0.2)]).time_ms() == pytest.approx(31)
+    assert (
+        Replay(tasks, [Transfer(30, 0, 3, "network"), Transfer(1, 1, 2, "nvlink")]).time_ms() == 40
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "fault"),
+    [
+        (lambda nodes: nodes.reverse(), "before any node has written it"),
+        (lambda nodes: nodes.append(nodes[0]._replace(reads=(999,))), "does not exist"),
+        (lambda nodes: nodes.append(nodes[0]._replace(op=999)), "does not hold"),
+    ],
+)
+def test_lint_finds_a_damaged_graph(damage, fault):
+    graph = two_layers()
+    graph.lint()
+    damage(graph.nodes)
+    with pytest.raises(ValueError, match=fault):
+        graph.lint()
+
+
+def test_every_what_if_has_one_feature():
+    assert FEATURES.keys() == WHAT_IFS.keys()
+    for name, feature in FEATURES.items():
+        assert all(WHAT_IFS[name].parse(move.value) == move.value for move in feature.moves)
+
+
+def test_a_meshs_outer_axes_cross_the_network():
+    mesh = Mesh(data=2, shard=4, tensor=4, gpus_per_node=8)  # 32 GPUs on 4 nodes
+    assert mesh.group("tensor") == Group(4)
+    assert mesh.group("shard") == Group(4, nodes=2, sharers=4)
+    assert mesh.group("data") == Group(2, nodes=2, sharers=8)

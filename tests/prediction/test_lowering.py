@@ -11,9 +11,9 @@ from torch import nn
 
 from optracker import OperationTracker, OpTrackerError, get_device, predict
 from optracker.prediction.libraries import libraries_of
-from optracker.prediction.options import resolve_options
 from optracker.prediction.passes import autocast
 from optracker.prediction.pipeline import graph_of
+from optracker.prediction.resolving import resolve_options
 from optracker.trace import Call, Operation, Step, Storage, TensorSpec, Trace
 from tracing import Function, leaf, track
 

@@ -8,7 +8,7 @@ from chrome_files import ChromeFile
 from optracker import predict
 from optracker.prediction.anchor.roles import step_roles
 from optracker.prediction.anchor.timeline import Pace, Timeline
-from optracker.prediction.replay import replay
+from optracker.prediction.simulate.replay import Replay
 from optracker.trace import RunFacts
 
 
@@ -16,7 +16,10 @@ def replayed_us(file, scale=1.0, **facts):
     (step,) = file.load().records
     timeline = Timeline(step, step_roles(step), RunFacts(**{"origin": "imported"} | facts))
     kernels_ms = [scale * k.duration_us / 1e3 for op in step.operations for k in op.kernels]
-    return 1e3 * replay(timeline.tasks(kernels_ms, {}, Pace()), timeline.transfers(kernels_ms))
+    return (
+        1e3
+        * Replay(timeline.tasks(kernels_ms, {}, Pace()), timeline.transfers(kernels_ms)).time_ms()
+    )
 
 
 def step_with_a_sync():

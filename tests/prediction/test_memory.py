@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint_sequential
 import allocator
 from dry_models import Apply, Lit, dry, live
 from optracker import OperationTracker, dry_run, get_device, load_trace, predict
-from optracker.prediction.memory import (
+from optracker.prediction.simulate.memory import (
     LARGEST_SLACK,
     NCCL_BYTES,
     SLACK,

@@ -16,12 +16,12 @@ import what_if_models as models
 from allocator import recorded_peak_bytes
 from dry_models import Lit
 from optracker import OperationTracker, dry_run, get_device, predict
+from optracker.prediction.graph.unfold import collectives_of
 from optracker.prediction.libraries import libraries_of
-from optracker.prediction.memory import WORKSPACE_BYTES
-from optracker.prediction.modelled import exchanges_of
-from optracker.prediction.options import resolve_options
 from optracker.prediction.pipeline import graph_of
 from optracker.prediction.predictor import tensor_parallel_plan
+from optracker.prediction.resolving import resolve_options
+from optracker.prediction.simulate.memory import WORKSPACE_BYTES
 from optracker.trace import tensors_in
 from tracing import track
 
@@ -63,7 +63,7 @@ def recorded(trace):
 def modelled(trace, **what_ifs):
     options = resolve_options(trace, gpus=GPUS, **what_ifs)
     graph = graph_of(trace, 0, options, libraries_of(trace, get_device("H100"), options))
-    return Counter(exchange[:2] for exchange, _, _ in exchanges_of(graph))
+    return Counter(exchange[:2] for exchange, _, _ in collectives_of(graph))
 
 
 def fsdp(net, shape=(GPUS,), blocks=True, **arguments):

@@ -12,6 +12,7 @@ from torch import nn
 
 from optracker import OperationTracker, OpTrackerError, Trace, get_device, predict
 from optracker.devices import catalogue
+from optracker.prediction.pipeline import folded_graphs
 from optracker.prediction.timing.hardware import grade
 from optracker.trace import Call, Listing, Operation, RunFacts, Step, TensorSpec
 from tracing import track
@@ -210,4 +211,5 @@ def test_equal_steps_share_a_graph_and_keep_their_own_rows():
     trace = tracker.get_tracked_trace()
     linears = [op for op in predict(trace, "T4").operations if op.name == "aten::linear"]
     assert [(op.step, op.flops) for op in linears] == [(0, 512), (1, 512), (2, 512), (3, 51200)]
-    assert trace.derived["alike"] == [0, 0, 0, 3]
+    graphs = folded_graphs(trace)
+    assert [graphs.index(graph) for graph in graphs] == [0, 0, 0, 3]

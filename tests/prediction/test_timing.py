@@ -17,7 +17,7 @@ from optracker.prediction.timing import coefficients
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.factors import STREAMING
 from optracker.prediction.timing.hardware import SHARED_HEADS, attention_refusal
-from optracker.prediction.timing.host import Lowered, time_host
+from optracker.prediction.timing.host import Launch, time_host
 from optracker.prediction.timing.kernels import time_kernel
 from optracker.prediction.timing.spreads import kernel_spread
 from optracker.prediction.timing.terms import target_of
@@ -89,7 +89,7 @@ def test_a_copy_from_the_host_takes_what_its_link_allows():
 def test_a_compiled_launch_is_cheaper_and_a_graphed_one_nearly_free():
     works = (streaming("fused", 1e3, "float32", 2),)
     eager, compiled, graphed = (
-        time_host(Lowered(works, dispatch), on("H100"), coefficients.current())
+        time_host(Launch(works, dispatch), on("H100"), coefficients.current())
         for dispatch in ("operator", "compiled", "graphed")
     )
     assert eager > compiled > 10 * graphed

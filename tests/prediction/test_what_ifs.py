@@ -274,7 +274,7 @@ def test_a_model_without_blocks_or_batch_size_is_told_so():
     trace = track(nn.Linear(8, 8), leaf(2, 8), loss=lambda y: functional.relu(y).sum())
     with pytest.raises(OpTrackerError, match="ModuleList or Sequential"):
         predict(trace, "H100", checkpointing="full")
-    with pytest.raises(OpTrackerError, match="does not tell its batch size"):
+    with pytest.raises(OpTrackerError, match="does not tell which axis"):
         predict(trace, "H100", batch_size=4)
 
 

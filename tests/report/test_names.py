@@ -40,7 +40,7 @@ def test_terminal(assessment, name):
     other = made_trace([linear("plain", 8, 8, 8)])
     comparison = compare_predicted(other, assessment.trace, get_device("L4"), {})
     for report in (
-        terminal.summary(assessment, folder=name, run=name),
+        terminal.summary(assessment, folder=name),
         sweep_table([Job(name, logged.metrics(assessment), logged.tags(assessment))]),
         comparison_table(comparison, (name, name), 10),
     ):

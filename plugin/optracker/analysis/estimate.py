@@ -11,7 +11,7 @@ from optracker.analysis.verdict import verdict
 from optracker.devices import Device
 from optracker.devices.rent import Rent, rent
 from optracker.prediction import Prediction, predict
-from optracker.prediction.options import job_layout
+from optracker.prediction.resolving import job_layout
 from optracker.settings import Settings
 from optracker.trace import RunFacts, Trace
 

@@ -157,11 +157,11 @@ def module_tree(groups: Iterable[Group]) -> list[Branch]:
     branches: dict[Layer | str, Branch] = {}
     for group in groups:
         layer, parent = group.layer, None
-        lineage = [] if layer else [Layer(group.key.module, group.key.module, None, "", 1)]
+        ancestors = [] if layer else [Layer(group.key.module, group.key.module, None, "", 1)]
         while layer is not None:
-            lineage.append(layer)
+            ancestors.append(layer)
             layer = layer.parent
-        for layer in reversed(lineage):
+        for layer in reversed(ancestors):
             key = layer if group.layer else layer.path
             if key not in branches:
                 zeros = ([0.0] * len(group.run_time_ms) for _ in range(3))

@@ -17,20 +17,17 @@ from optracker.analysis.rows import Row
 from optracker.analysis.search import Choice, Trial, best_recipes
 from optracker.analysis.search.space import EVERYTHING, Alternatives, Space
 from optracker.analysis.search.walk import Progress
+from optracker.declarations import takes
 from optracker.devices import Device, catalogue
 from optracker.devices.offers import cloud_devices, instance_of
 from optracker.devices.rent import rent
 from optracker.errors import OpTrackerError
-from optracker.settings import Settings
+from optracker.settings import SETTINGS, Settings, group
 from optracker.trace import Trace
-from optracker.what_ifs import WHAT_IFS, WhatIfs, takes_what_ifs
+from optracker.what_ifs import WHAT_IFS, WhatIfs
 
 DEFAULT_COUNTS = (1, 2, 4, 8)
 _LARGER_COUNTS = (16, 32, 64, 128, 256, 512)
-_CUT = (
-    "The trace is large, so ZeRO-2, HSDP, tensor parallelism, selective checkpointing and CUDA "
-    "graphs are tried only if you list them."
-)
 
 _DeviceLike = str | os.PathLike[str] | Device
 Lists = Mapping[str, Sequence[Any]]
@@ -57,7 +54,7 @@ class Plan:
     @cached_property
     def shortlist(self) -> list[list[Row]]:
         """The rows worth a look, in groups whose ranges mostly overlap. The simplest leads each."""
-        return [sorted(group, key=lambda row: row.effort) for group in self._front()]
+        return [sorted(tied, key=lambda row: row.effort) for tied in self._front()]
 
     def _front(self) -> Iterator[list[Row]]:
         allowed = self.allowed
@@ -73,35 +70,29 @@ class Plan:
                     for row in close
                     if row.effort < leader.effort and row in self.goal.unbeaten([row, *apart])
                 ]
-                group = [row for row in close if row in unbeaten or row in simpler]
-                left = [row for row in left if row not in group]
-                yield group
+                tied = [row for row in close if row in unbeaten or row in simpler]
+                left = [row for row in left if row not in tied]
+                yield tied
 
     @property
     def recommendation(self) -> str:
         return self.goal.recommendation(self.estimates)
 
 
-@takes_what_ifs
+_KEYWORDS = {name: SETTINGS[name] for name in (*group("run"), *WHAT_IFS)}
+
+
+@takes(_KEYWORDS)
 def plan(
-    trace: Trace,
-    devices: _DeviceLike | Iterable[_DeviceLike] | None = None,
-    *,
-    total_steps: int | None = None,
-    prices: dict[str, float] | None = None,
-    cloud: str | None = None,
-    spot: bool = False,
-    rank_by: str = "cost",
-    deadline_hours: float | None = None,
-    budget_usd: float | None = None,
-    **what_ifs: Any,
+    trace: Trace, devices: _DeviceLike | Iterable[_DeviceLike] | None = None, **keywords: Any
 ) -> list[Row]:
     """The ways to run `trace` that fit and meet the limits, best first.
 
     There is a row for each GPU, count and combination of the what-ifs that are given, each as a
     value or a list. Its strategy, batch, checkpointing, compile and optimizer, where not given,
     are the best that were found. Each row has `what_ifs`, `trainer_args`, `code`, `prediction`,
-    `samples_per_s`, `mfu`, `steps`, `hours`, `cost_usd` and `verdict`.
+    `samples_per_s`, `mfu`, `steps`, `hours`, `cost_usd` and `verdict`. The other keywords are the
+    settings of the whole run, as docs/configuration.md lists them.
 
     Example:
         >>> best = plan(trace, ["L4", "H100"], total_steps=100_000, deadline_hours=12)[0]
@@ -110,23 +101,15 @@ def plan(
     Raises:
         OpTrackerError: If none is left. The message names the nearest.
     """
-    given: dict[str, Any] = {
-        "targets": catalogue() if devices == "all" else devices,
-        "total_steps": total_steps,
-        "prices": prices,
-        "cloud": cloud,
-        "spot": spot,
-        "rank_by": rank_by,
-        "deadline_hours": deadline_hours,
-        "budget_usd": budget_usd,
-    }
-    WhatIfs(**dict.fromkeys(what_ifs))  # refuses a keyword that is none
-    settings = Settings(**given)
+    of_run = {name: keywords.pop(name) for name in group("run") if name in keywords}
+    WhatIfs(**dict.fromkeys(keywords))  # refuses a keyword that is no what-if either
+    targets: Any = catalogue() if devices == "all" else devices
+    settings = Settings(targets=targets, **of_run)
     if settings.targets:
         settings = replace(settings, device=settings.targets[0])
     elif devices is not None:
         raise OpTrackerError("devices is empty. Name a GPU, or pass None for the usual ones.")
-    lists = {name: parsing.items(value) for name, value in what_ifs.items() if value is not None}
+    lists = {name: parsing.items(value) for name, value in keywords.items() if value is not None}
     found = search(trace, settings, lists)
     if not found.allowed:
         raise OpTrackerError(found.recommendation)
@@ -155,7 +138,7 @@ def search(
         if set(fits) != {False}:
             break
     ranked = _ranked(trace, settings, outcomes)
-    left_out = filter(None, [space.why_not_resized, _CUT if space.is_cut else None])
+    left_out = filter(None, [space.why_not_resized])
     return replace(ranked, unsupported=[*ranked.unsupported, *left_out])
 
 

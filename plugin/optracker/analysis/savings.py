@@ -10,8 +10,9 @@ from optracker.analysis.planning import Plan, search
 from optracker.analysis.rows import Row
 from optracker.analysis.search.space import COMMON
 from optracker.analysis.search.walk import Progress
-from optracker.analysis.verdict import WORTHWHILE_GAIN, half_precision
+from optracker.analysis.verdict import WORTHWHILE_GAIN
 from optracker.errors import OpTrackerError
+from optracker.prediction.features import moves_for
 
 _BY_COUNT = {"nodes", "batch_size", "accumulation", "tensor_parallel"}
 
@@ -49,8 +50,10 @@ def best_saving(plan: Plan, progress: Progress[Any] = iter) -> Saving | None:
         run = row.with_length()
         return (run.cost_usd if by_cost else run.hours) or math.inf
 
-    for name, value, frees_memory in progress(_untried(best)):
-        for what_ifs in (same, fewer) if frees_memory and can_halve else (same,):
+    moves = moves_for(best.trace, best.prediction)
+    for feature, move in progress([each for each in moves if each[1].changes_arithmetic]):
+        name, value = feature.name, move.value
+        for what_ifs in (same, fewer) if move.frees_memory and can_halve else (same,):
             lists = {key: [each] for key, each in (what_ifs | {name: value}).items()}
             with suppress(OpTrackerError):
                 for row in search(plan.trace, settings, lists, COMMON).allowed:
@@ -58,19 +61,3 @@ def best_saving(plan: Plan, progress: Progress[Any] = iter) -> Saving | None:
                     found.append(Saving(name, value, row, share, "cost" if by_cost else "time"))
     worthwhile = (saving for saving in found if saving.share >= WORTHWHILE_GAIN)
     return max(worthwhile, key=lambda saving: saving.share, default=None)
-
-
-def _untried(best: Row) -> list[tuple[str, Any, bool]]:
-    """What-ifs with their values, and whether they free much memory."""
-    step, parameters = best.prediction, best.trace.parameters
-    options, half = step.options, half_precision(step.device)
-    if options.precision in ("32-true", "64-true"):
-        found: list[tuple[str, Any, bool]] = [("precision", f"{half}-mixed", True)]
-    else:
-        found = [("precision", "bf16-true", True)] * (options.precision == "bf16-mixed")
-        found += [("fp8", "tensorwise", False)] * ("float8" in step.device.peak_tflops)
-    if not options.quantize and not all(parameter.trainable for parameter in parameters):
-        found.append(("quantize", "nf4", True))
-    elif options.optimizer != "8bit" and best.gpus > 1:
-        found.append(("optimizer", "8bit", True))
-    return [change for change in found if change[0] != "fp8" or not options.fp8]

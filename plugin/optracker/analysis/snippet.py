@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from optracker.analysis.search import Recipe
-from optracker.prediction.passes.blocks import block_finder
+from optracker.prediction.features import FEATURES
+from optracker.prediction.graph.blocks import block_finder
 from optracker.prediction.predictor import tensor_parallel_plan
 from optracker.trace import Operation, Trace
 
@@ -35,31 +36,6 @@ def wrap(block):
     return wrappers.checkpoint_wrapper(block, context_fn=keep_some)
 
 wrappers.apply_activation_checkpointing(model, wrap, lambda m: type(m) in blocks)'''
-_LINES: dict[tuple[str, Any], str] = {
-    (
-        "tf32",
-        True,
-    ): "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True",
-    ("tf32", False): "torch.backends.cudnn.allow_tf32 = False",
-    (
-        "quantize",
-        "nf4",
-    ): '# Load the model with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4").',
-    ("quantize", "int8"): "# Load the model with BitsAndBytesConfig(load_in_8bit=True).",
-    ("optimizer", "fused"): "# In configure_optimizers, give the optimizer fused=True.",
-    ("optimizer", "foreach"): "# In configure_optimizers, give the optimizer foreach=True.",
-    ("optimizer", "loop"): "# In configure_optimizers, give the optimizer foreach=False.",
-    (
-        "optimizer",
-        "8bit",
-    ): "# In configure_optimizers, use bitsandbytes' 8-bit optimizer.",
-    ("checkpointing", "none"): "# Switch the model's own activation checkpointing off.",
-    ("compile", False): "# Remove torch.compile.",
-}
-_ANY_VALUE = {
-    "attention": "# Choose the {} backend with torch.nn.attention.sdpa_kernel.",
-    "fp8": "# Convert the linear layers but the last to {} scaling with torchao.",
-}
 
 
 def code(
@@ -77,7 +53,7 @@ def code(
         trace.facts.batch_size
     )
     for name, value in (settled | changes).items():
-        lines += filter(None, [_LINES.get((name, value), _ANY_VALUE.get(name, "").format(value))])
+        lines += filter(None, [FEATURES[name].code(value)])
 
     arguments = {name: json.dumps(value) for name, value in trainer_args.items()}
     checkpointing = recipe.checkpointing if recipe.checkpointing != job.checkpointing else "none"

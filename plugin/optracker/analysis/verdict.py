@@ -9,14 +9,17 @@ from optracker.analysis.breakdown import PHASES, step_split_ms
 from optracker.analysis.labels import short_source
 from optracker.analysis.search import Choice, Recipe, Trial, best_recipes
 from optracker.analysis.search.space import Space, described
-from optracker.devices import Device
 from optracker.errors import OpTrackerError
 from optracker.prediction import Prediction, predict
+from optracker.prediction.features import FEATURES, moves_for
 from optracker.trace import Trace
 
 WORTHWHILE_GAIN = 0.05
 
-_WAYS_TO_FIT = {"checkpointing": ("full",), "optimizer": ("fused",), "strategy": ("fsdp",)}
+_WAYS_TO_FIT = {
+    name: [move.value for move in feature.moves if move.frees_memory and move.search]
+    for name, feature in FEATURES.items()
+}
 _FEWEST_CHANGES = 1e3  # as a margin, which no gain in time outweighs
 _MOST_GPUS = 512
 
@@ -111,66 +114,17 @@ def _replayed(step: Prediction) -> Iterator[_Change]:
 
 
 def _best_change(trace: Trace, step: Prediction, what_if: Mapping[str, Any]) -> _Change:
-    """Each what-if costs a prediction, so only those are tried that could beat the best so far."""
-    unchanged = _Change("", step.run_time_ms)
-    best = min([unchanged, *_replayed(step)], key=lambda change: change.run_time_ms)
-    for least_ms, advice, change in sorted(_candidates(trace, step), key=lambda each: each[0]):
-        if least_ms >= min(best.run_time_ms, step.run_time_ms * (1 - WORTHWHILE_GAIN)):
-            break
-        other = _changed(trace, step, what_if, change)
-        if other is None and "compile" in change:
+    changes = [_Change("", step.run_time_ms), *_replayed(step)]
+    for feature, move in moves_for(trace, step):
+        if (advice := feature.advice(move, step)) is None:
+            continue
+        other = _changed(trace, step, what_if, feature.what_ifs(move, step.options))
+        if other is None and feature.name == "compile":
             launches = "Cheaper launches (CUDA graphs, torch.compile)"
-            found = _Change(launches, step.run_time_without_ms("host"), ideal=True)
-            best = min(best, found, key=lambda change: change.run_time_ms)
-        elif other and other.run_time_ms < best.run_time_ms and other.fits is not False:
-            best = _Change(advice, other.run_time_ms)
-    return best
-
-
-def _candidates(trace: Trace, step: Prediction) -> Iterator[tuple[float, str, dict[str, Any]]]:
-    """Single changes, each with a time that it cannot get the step under."""
-    options, step_ms, host_bound = step.options, step.run_time_ms, step.bound_by == "host"
-    loading_ms = step_ms - step.run_time_without_ms("data") if step.data_wait_ms else 0.0
-    products_ms = step.model_flops / (step.peak_tflops * 1e9) if step.peak_tflops else 0.0
-    waiting_ms = max(loading_ms, step.exposed_communication_ms)
-
-    def without_ms(phase: str) -> float:
-        return waiting_ms if host_bound else step_ms - step.phase_ms.get(phase, 0.0)
-
-    kernels_ms = max(waiting_ms, min(step.host_time_ms, step_ms))  # if they took no time at all
-    if options.precision == "32-true":
-        half = f"{half_precision(step.device)}-mixed"
-        yield kernels_ms, f"Precision {half}", {"precision": half}
-    if options.precision == "bf16-mixed" and (left := _left_in_fp32(step)):
-        advice = f"Autocast leaves {left} in fp32: precision bf16-true"
-        yield kernels_ms, advice, {"precision": "bf16-true"}
-    if options.attention == "math":
-        yield kernels_ms, "Fused attention", {"attention": "efficient"}
-    plain = options.accumulation == 1 and (options.gpus == 1 or options.strategy == "ddp")
-    if host_bound and plain and options.compile != "reduce-overhead":
-        advice = "torch.compile with CUDA graphs (reduce-overhead)"
-        yield max(waiting_ms, products_ms), advice, {"compile": "reduce-overhead"}
-    elif not options.compile:
-        yield max(waiting_ms, products_ms), "torch.compile", {"compile": True}
-    if options.optimizer not in ("fused", "8bit") and trace.facts.optimizers:
-        yield without_ms("optimizer"), "A fused optimizer", {"optimizer": "fused"}
-    if options.checkpointing != "none" and step.fits:
-        yield without_ms("forward"), "Switching checkpointing off", {"checkpointing": "none"}
-    if options.accumulation > 1 and options.batch_size and step.fits and host_bound:
-        merged = {"batch_size": options.batch_size * options.accumulation, "accumulation": 1}
-        yield waiting_ms, f"One batch of {merged['batch_size']} in place of accumulation", merged
-
-
-def half_precision(device: Device) -> str:
-    return "bf16" if "bfloat16" in device.peak_tflops else "16"
-
-
-def _left_in_fp32(step: Prediction) -> str:
-    """The costliest such product, if they matter."""
-    if sum(step.fp32_ms.values()) <= WORTHWHILE_GAIN * step.device_time_ms:
-        return ""
-    # An autograd node's name says less than that of the operator which it comes from.
-    return max(step.fp32_ms, key=lambda name: ("Backward" not in name, step.fp32_ms[name]))
+            changes.append(_Change(launches, step.run_time_without_ms("host"), ideal=True))
+        elif other and other.fits is not False:
+            changes.append(_Change(advice, other.run_time_ms))
+    return min(changes, key=lambda change: change.run_time_ms)
 
 
 def _changed(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from optracker.devices import Calibration, Device, find_device
-from optracker.devices.unlisted import architecture_of
+from optracker.devices.architectures import ARCHITECTURES, architecture_of
 from optracker.errors import OpTrackerError
 from optracker.trace import dtype_bytes
 
@@ -42,9 +42,7 @@ class Card(NamedTuple):
     def dtypes(self) -> list[str]:
         if self.known:
             return list(self.known.peak_tflops)
-        if self.architecture in ("pascal", "volta", "turing"):
-            return ["float32", "float16"]
-        return ["float32", "float16", "bfloat16", *([] if self.is_amd else ["tf32"])]
+        return list(ARCHITECTURES[self.architecture].formats)
 
 
 def calibrated_device(card: Card, name: str, calibration: Calibration) -> Device:

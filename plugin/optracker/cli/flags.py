@@ -1,20 +1,22 @@
 """The flags that the commands on traces share. Each is the setting of the same name."""
 
 import argparse
+import os
 from dataclasses import fields, replace
 from typing import Any
 
 from optracker import parsing
 from optracker.capture.loading import load_trace
 from optracker.devices import catalogue
+from optracker.devices.document import is_yaml_path
 from optracker.errors import OpTrackerError
-from optracker.settings import Settings
+from optracker.settings import SETTINGS, Settings, group
 from optracker.trace import Trace
 from optracker.what_ifs import WHAT_IFS
 
 TRACE_HELP = "a trace.json.gz of ours, or a Chrome trace from the PyTorch profiler"
 
-# Others' lists take commas, so that `--strategy fsdp TRACE` cannot swallow the trace.
+# These take spaces between their values, as --device does. The other lists take only commas.
 _SPACED_LISTS = ("precision", "gpus")
 
 
@@ -43,8 +45,8 @@ def add_what_ifs(parser: argparse.ArgumentParser, *, lists: bool = False) -> Non
     )
     add = parser.add_argument_group(f"what-ifs ({default})").add_argument
     for name, declared in WHAT_IFS.items():
-        flag, choices = f"--{name.replace('_', '-')}", declared.choices
-        listed = f": {', '.join(str(choice).lower() for choice in choices)}" * bool(choices)
+        flag, choices = _flag(name), declared.choices
+        listed = f": {', '.join(str(choice).lower() for choice in choices)}" if choices else ""
         if choices == (False, True):
             add(flag, action=argparse.BooleanOptionalAction, help=declared.help)
             continue
@@ -55,19 +57,25 @@ def add_what_ifs(parser: argparse.ArgumentParser, *, lists: bool = False) -> Non
         elif lists:
             values |= {"action": "append"}
         add(flag, metavar="VALUE", help=declared.help + listed, **values)
-    add("--interconnect-gb-per-s", metavar="RATE", help="between the GPUs of a node")
-    add("--network-gb-per-s", metavar="RATE", help="out of one node")
+    _add_settings(parser, "links", "the links, in GB/s in one direction (default: the catalogue's)")
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the whole run").add_argument
-    add("--total-steps", metavar="N", help="its length as traced (default: the Trainer's)")
-    add("--prices", metavar="GPU=USD,...", help="per GPU and hour, such as H100=2.5,L4=0.7")
-    add("--cloud", metavar="NAME", help="price whole instances of this provider, such as aws")
-    add("--spot", action="store_const", const=True, help="use spot prices, where they are known")
-    add("--rank-by", metavar="cost|time", help="what to recommend by (default: cost)")
-    add("--deadline-hours", metavar="HOURS", help="recommend nothing slower")
-    add("--budget-usd", metavar="USD", help="recommend nothing dearer")
+    _add_settings(parser, "run", "the whole run")
+
+
+def _add_settings(parser: argparse.ArgumentParser, name: str, title: str) -> None:
+    add = parser.add_argument_group(title).add_argument
+    for setting in group(name):
+        declared = SETTINGS[setting]
+        if declared.default is False:
+            add(_flag(setting), action="store_const", const=True, help=declared.help)
+        else:
+            add(_flag(setting), metavar="VALUE", help=declared.help)
+
+
+def _flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
 
 
 def add_assessment(parser: argparse.ArgumentParser) -> None:
@@ -119,10 +127,22 @@ def settings(args: argparse.Namespace, base: Settings | None = None) -> Settings
     return replace(base or Settings(), **changes)
 
 
+def swallowed_trace(args: argparse.Namespace) -> str | None:
+    """Take the trace back out of a list flag, as in "--device H100 TRACE"."""
+    for name in ("device", *_SPACED_LISTS):
+        listed = getattr(args, name)
+        is_list = isinstance(listed, list) and len(listed) > 1
+        if is_list and _is_trace(listed[-1]):
+            return str(listed.pop())
+    return None
+
+
+def _is_trace(word: str) -> bool:
+    return not is_yaml_path(word) and (word.endswith((".json", ".gz")) or os.path.exists(word))  # noqa: PTH110
+
+
 def trace_and_settings(args: argparse.Namespace) -> tuple[Trace, Settings]:
-    # In "--device H100 TRACE" the list of GPUs has swallowed the trace.
-    if args.trace is None and len(args.device or ()) > 1:
-        args.trace = args.device.pop()
+    args.trace = args.trace or swallowed_trace(args)
     if args.trace is None:
         raise OpTrackerError(f"Which trace? Give {TRACE_HELP}.")
     chosen = settings(args)

@@ -13,7 +13,6 @@ from optracker.analysis.planning import at_largest_batches, search
 from optracker.analysis.savings import best_saving
 from optracker.capture.loading import load_trace
 from optracker.cli import flags
-from optracker.devices.document import is_yaml_path
 from optracker.errors import OpTrackerError
 from optracker.report import terminal, text
 from optracker.report.ranking import plan_json, plan_summary, plan_table
@@ -88,10 +87,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _names_trace(args: argparse.Namespace) -> bool:
-    # In "--gpus 9 TRACE" the list has swallowed the trace.
-    for listed in (args.device, args.gpus, args.precision):
-        if not args.sources and len(listed or ()) > 1 and os.path.isfile(listed[-1]):  # noqa: PTH113
-            args.sources = [] if is_yaml_path(listed[-1]) else [listed.pop()]
+    args.sources = args.sources or list(filter(None, [flags.swallowed_trace(args)]))
     files = [source for source in args.sources if not _is_override(source)]
     if not args.sources and args.config_dir is None:
         raise OpTrackerError("Plan what? Give a trace, a script, or overrides such as model=gpt.")

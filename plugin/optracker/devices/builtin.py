@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
+from optracker.devices.architectures import ARCHITECTURES, Architecture
 from optracker.devices.device import Device
 from optracker.devices.document import FAST_LOADER
 from optracker.errors import OpTrackerError, did_you_mean, quoted
@@ -38,6 +39,20 @@ class _Parts(NamedTuple):
 
 def catalogue() -> list[Device]:
     return list({device.name: device for device in _by_key().values()}.values())
+
+
+def is_graphics_chip(device: Device) -> bool:
+    """The tensor cores of a graphics chip have a smaller lead over fp32 than a compute chip's."""
+    peaks = (find_device(device.catalogue_name) or device).peak_tflops
+    most_lead = ARCHITECTURES[device.architecture].graphics_lead
+    return bool(most_lead) and peaks.get("float16", 0) <= most_lead * peaks["float32"]
+
+
+@lru_cache(maxsize=256)
+def traits_of(device: Device) -> Architecture:
+    """The GPU's architecture, as it is on this kind of chip."""
+    architecture = ARCHITECTURES[device.architecture]
+    return (is_graphics_chip(device) and architecture.graphics) or architecture
 
 
 def find_device(name: str) -> Device | None:

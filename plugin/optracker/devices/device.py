@@ -5,12 +5,9 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import NamedTuple
 
+from optracker.devices.architectures import ARCHITECTURES
 from optracker.errors import OpTrackerError, quoted, shown
 
-ARCHITECTURES = (
-    *("pascal", "volta", "turing", "ampere", "ada", "hopper", "blackwell"),
-    *("cdna", "cdna2", "cdna3", "cdna4"),
-)
 INTERCONNECTS = ("pcie", "nvlink", "infinity-fabric")
 FORMATS = ("float64", "float32", "tf32", "float16", "bfloat16", "float8", "int8")
 
@@ -56,7 +53,7 @@ class Device:
     """A GPU. Peaks are dense, and the half-precision ones accumulate in fp32.
 
     Attributes:
-        architecture: pascal, volta, turing, ampere, ada, hopper, blackwell, or cdna to cdna4.
+        architecture: The name of an entry of architectures.yaml, such as "hopper".
         memory_gib: What the driver offers to a program, which is less than the box says.
         l2_mib: The last cache before memory.
         peak_tflops: Of a matmul, by "float64", "float32", "tf32", "float16", "bfloat16", "float8"
@@ -87,7 +84,7 @@ class Device:
     calibration: Calibration | None = field(default=None, repr=False, hash=False)
 
     def __post_init__(self) -> None:
-        _check_choice("architecture", self.architecture, ARCHITECTURES)
+        _check_choice("architecture", self.architecture, tuple(ARCHITECTURES))
         _check_choice("interconnect", self.interconnect, INTERCONNECTS)
         for figure, limits in FIGURE_RANGES.items():
             _check_range(figure, getattr(self, figure), *limits)

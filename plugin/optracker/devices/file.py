@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
+from optracker.devices.architectures import ARCHITECTURES
 from optracker.devices.builtin import name_key, named_device
 from optracker.devices.device import (
-    ARCHITECTURES,
     FIGURE_RANGES,
     FORMATS,
     INTERCONNECTS,
@@ -153,7 +153,8 @@ def _figure(key: str, node: Node) -> Any:
         return as_whole_number(str(read_figure(node, key)), key)
     if key in FIGURE_RANGES:
         return read_figure(node, key)
-    return _choice(as_text(node, key), ARCHITECTURES if key == "architecture" else INTERCONNECTS)
+    choices = tuple(ARCHITECTURES) if key == "architecture" else INTERCONNECTS
+    return _choice(as_text(node, key), choices)
 
 
 def _choice(text: str, choices: tuple[str, ...]) -> str:

@@ -4,27 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from optracker.devices.builtin import catalogue, find_device
+from optracker.devices.architectures import ARCHITECTURES, architecture_of
+from optracker.devices.builtin import catalogue, find_device, is_graphics_chip
 from optracker.devices.device import Device
 
-# By the first compute capability that has each. AMD's stands for gfx908, gfx90a, gfx942 and gfx950.
-_NVIDIA = {
-    (0, 0): "pascal",
-    (7, 0): "volta",
-    (7, 5): "turing",
-    (8, 0): "ampere",
-    (8, 9): "ada",
-    (9, 0): "hopper",
-    (10, 0): "blackwell",
-}
-_AMD = {(0, 0): "cdna", (9, 0): "cdna2", (9, 4): "cdna3", (9, 5): "cdna4"}
-_GRAPHICS_CHIPS = ((8, 6), (8, 7), (12, 0), (12, 1))  # beside compute chips of the same name
 _SAME_MEMORY = 0.02
-
-
-def architecture_of(capability: tuple[int, int], is_amd: bool) -> str:
-    table = _AMD if is_amd else _NVIDIA
-    return table[max(since for since in table if since <= capability)]
 
 
 def described_device(name: str, properties: Mapping[str, float], is_amd: bool) -> Device | None:
@@ -39,10 +23,9 @@ def described_device(name: str, properties: Mapping[str, float], is_amd: bool) -
     memory_gib = min(properties.get("totalGlobalMem", 0) / 2**30, 4096)
     architecture = architecture_of(capability, is_amd)
     relatives = [device for device in catalogue() if device.architecture == architecture]
-    if architecture in ("ampere", "blackwell"):
-        relatives = [
-            d for d in relatives if _is_graphics_chip(d) == (capability in _GRAPHICS_CHIPS)
-        ]
+    if graphics := ARCHITECTURES[architecture].graphics:
+        is_graphics = list(capability) in graphics.capabilities
+        relatives = [d for d in relatives if is_graphics_chip(d) == is_graphics]
 
     def memory_gap(device: Device) -> float:
         return abs(math.log(max(memory_gib, 1) / device.memory_gib)) if memory_gib else 0.0
@@ -69,10 +52,6 @@ def described_device(name: str, properties: Mapping[str, float], is_amd: bool) -
         peak_tflops={dtype: peak * size for dtype, peak in nearest.peak_tflops.items()},
         power_w=max(nearest.power_w * size, 1),
     )
-
-
-def _is_graphics_chip(device: Device) -> bool:
-    return device.peak_tflops["float16"] < 6 * device.peak_tflops["float32"]
 
 
 def _is_geforce(device: Device) -> bool:

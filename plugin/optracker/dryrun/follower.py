@@ -12,7 +12,7 @@ from optracker.dryrun.intent import Intent
 from optracker.dryrun.shims.loaders import Feed
 from optracker.errors import OpTrackerError
 from optracker.jobs.live import of_switches
-from optracker.loops.batches import batch_size_of
+from optracker.loops.batches import BatchShapes
 from optracker.trace import Listing, Trace
 
 _SPARSE = "Sparse gradients were traced as dense ones, so time and memory are overstated."
@@ -43,7 +43,7 @@ class DryFollower:
         self._intent, self._listing = intent, listing or Listing()
         self._model = torch.nn.Module()
         self._feeds: list[Feed] = []
-        self._batch_size: int | None = None
+        self._batch: BatchShapes | None = None
         self._typical_elements = self._waited = 0
 
     @property
@@ -78,7 +78,8 @@ class DryFollower:
             return
         self.report("tracing the largest batch" if self.has_trace else "tracing a step")
         self._waited = 0
-        self._batch_size = self._batch_size or batch_size_of(batch)
+        sizes = (size for feed in self._feeds if feed.is_open for size in feed.batch_sizes)
+        self._batch = self._batch or BatchShapes.of(batch, sizes)
         self._ask_for_largest(True)  # this step's batch has been drawn
         storages.restart()
         self.session.start(1 + self.has_trace)
@@ -136,7 +137,8 @@ class DryFollower:
         notes += [_SPARSE] * intent.mode.has_sparse_gradients
         notes += [_UNTIMED_DATA for feed in self._feeds if feed.batch_ms is None]
         session.notes += dict.fromkeys(notes)
-        facts = {"batch_size": self._batch_size, "accumulation": 1, **self._data_facts()}
+        samples = self._batch and self._batch.samples(session.steps[0])
+        facts = {"batch_size": samples, "accumulation": 1, **self._data_facts()}
         return session.trace(**facts | intent.run_facts(self._model))
 
     def _ask_for_largest(self, wanted: bool) -> None:

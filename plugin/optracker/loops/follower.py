@@ -10,7 +10,7 @@ import torch
 from optracker.capture.observers import Observer
 from optracker.capture.session import Session, profiler_is_running
 from optracker.errors import describe, forgiving
-from optracker.loops.batches import batch_size_of, elements_of
+from optracker.loops.batches import BatchShapes, elements_of, loader_sizes
 from optracker.loops.kept_steps import KeptSteps, Tracked
 from optracker.loops.loader_clock import LoaderClock
 from optracker.loops.mix import Mix, level_of
@@ -109,6 +109,7 @@ class LiveFollower:
         self._kept = KeptSteps(self.session.steps, self._mix)
         self._validation = ValidationTracker(self.session)
         self._clock, self._loader = StepClock(device), LoaderClock(None, 0.0)
+        self._loader_sizes: list[int] = []
         self._batch = _Batch.NONE
         self._step: _Step | None = None
         self._next_candidate = schedule.next_from(first_step)
@@ -150,6 +151,7 @@ class LiveFollower:
 
     def loader_started(self, loaders: Any, started_s: float) -> None:
         self._loader = LoaderClock(loaders, started_s)
+        self._loader_sizes = list(loader_sizes(loaders))
 
     def fetch_started(self, ends_batch: bool = True) -> None:
         was_tracking = self.is_tracking
@@ -176,7 +178,7 @@ class LiveFollower:
         self._mix.see(level)
         step.elements += elements
         if step.tracked is not None:
-            step.tracked.samples.append(batch_size_of(batch))
+            step.tracked.batches.append(BatchShapes.of(batch, self._loader_sizes))
             step.tracked.elements.append(elements)
             self._mix.note_tracked(level, leads_step)
             self.session.note_batch(batch)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from optracker.loops.batches import BatchShapes
 from optracker.loops.mix import Mix, level_of, redundant, shares
 from optracker.trace import Step
 
@@ -22,7 +23,7 @@ class Tracked:
     is_whole: bool = True
     is_stand_in: bool = False
     full_cycle: int = 1
-    samples: list[int | None] = field(default_factory=list)
+    batches: list[BatchShapes] = field(default_factory=list)
     elements: list[int] = field(default_factory=list)
 
     @property
@@ -63,8 +64,8 @@ class KeptSteps:
         sizes = sorted(
             (samples, step.weight)
             for step in self.weighted()
-            for samples in self._tracked[step.index].samples
-            if samples
+            for batch in self._tracked[step.index].batches
+            if (samples := batch.samples(step))
         )
         remaining = sum(weight for _, weight in sizes) / 2
         for samples, weight in sizes:
@@ -74,13 +75,13 @@ class KeptSteps:
         return None
 
     def accumulation(self) -> int:
-        return max(len(step.samples) for step in self._tracked.values())
+        return max(len(step.batches) for step in self._tracked.values())
 
     def notes(self) -> list[str]:
         notes = []
         whole = {index: step for index, step in self._tracked.items() if step.is_whole}
         full_cycle = self._tracked[max(self._tracked)].full_cycle
-        if short := [index for index, step in whole.items() if len(step.samples) < full_cycle]:
+        if short := [index for index, step in whole.items() if len(step.batches) < full_cycle]:
             notes.append(f"Steps {short} ended an epoch with fewer than {full_cycle} batches.")
         if 0 in self._tracked:
             notes.append("Step 0 includes one-off work, such as creating the optimizer's state.")

@@ -145,7 +145,9 @@ class TorchHooksSource:
     def _tap(self, follower: LiveFollower, iterators: list[Any]) -> None:
         pools = [
             SimpleNamespace(
-                num_workers=each._num_workers, prefetch_factor=getattr(each, "_prefetch_factor", 0)
+                num_workers=each._num_workers,
+                prefetch_factor=getattr(each, "_prefetch_factor", 0),
+                batch_sampler=each._index_sampler,
             )
             for each in iterators
         ]

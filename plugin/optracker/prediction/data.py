@@ -2,10 +2,22 @@
 
 from typing import NamedTuple
 
+from optracker.prediction.feature import Feature
+from optracker.prediction.options import Options
 from optracker.trace import RunFacts
 
 # A loader within this of the step is not worth a note.
 _NOTABLE = 1.05
+
+
+class DataWait(Feature):
+    """It needs no pass: the replay takes the wait."""
+
+    name = "data_wait_ms"
+
+    def phrase(self, options: Options) -> str | None:
+        wait_ms = options.data_wait_ms
+        return None if wait_ms is None else f"{wait_ms:g} ms of waiting for data"
 
 
 class Loading(NamedTuple):
@@ -26,14 +38,15 @@ class Loading(NamedTuple):
         if self.slowest_ms <= step_ms * _NOTABLE:
             return []
         return [
-            f"This step needs the loader to deliver {1000 / step_ms:,.1f} steps' batches a second. "
-            f"Training here was too slow to show more than {1000 / self.slowest_ms:,.1f}, and the "
-            "range reaches that. Set data_wait_ms=0 if the loader will keep up."
+            f"The loader must feed {1000 / step_ms:,.1f} steps a second. Training here was too "
+            f"slow to show that it can feed more than {1000 / self.slowest_ms:,.1f}, so the range "
+            "reaches that rate. Set data_wait_ms=0 if the loader will keep up."
         ]
 
 
 def loading(facts: RunFacts, data_wait_ms: float | None, samples_ratio: float = 1.0) -> Loading:
-    """
+    """The loader's times for the predicted step.
+
     Args:
         data_wait_ms: The what-if, which replaces all that was measured.
         samples_ratio: A rank's samples in the predicted step, over those in a recorded one.

@@ -81,7 +81,7 @@ def libraries_of(trace: Trace, device: Device, options: Options) -> Libraries:
         backends = tuple(sorted(backends, key=lambda backend: backend == "math"))
     return Libraries(
         matmul_tf32=has_tf32 and options.matmul_tf32,
-        cudnn=cudnn_of(device, options.cudnn_tf32, options.torch_version),
+        cudnn=cudnn_of(device, options.cudnn_tf32),
         backends=(options.attention,)
         if options.attention
         else tuple(backend for backend in backends if backend in allowed),

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from optracker.devices import Device
 from optracker.parsing import PRECISIONS
 from optracker.prediction.options import Options, called_names
-from optracker.prediction.pipeline import recorded_shards
-from optracker.prediction.totals import Totals
+from optracker.prediction.passes.parallel.layout import recorded_shards
+from optracker.prediction.simulate.totals import Totals
 from optracker.trace import Trace
 
 _NOTABLE_FP32_SHARE = 0.1
@@ -34,7 +34,7 @@ def of_job(trace: Trace, device: Device, options: Options, totals: Totals) -> It
             f"Autocast leaves products in fp32 that take {fp32_share:.0%} of the device time, most "
             f"of it in {name}. Half-precision weights ({true}) avoid that."
         )
-    if recorded_shards(trace) > 1 and (options.strategy == "ddp" or options.ranks == 1):
+    if recorded_shards(trace) > 1 and not options.is_sharded:
         yield "The trace was sharded. Its weights count whole here, and its buffers remain."
     if options.gpus_per_node > device.gpus_per_node:
         yield (

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from optracker.declarations import takes
 from optracker.devices import Device, get_device
 from optracker.errors import OpTrackerError
 from optracker.parsing import PRECISIONS
@@ -14,37 +15,43 @@ from optracker.prediction import notes
 from optracker.prediction.anchor.notes import anchored_notes, unanchored_notes, unanchored_spread
 from optracker.prediction.anchor.origin import find_origin
 from optracker.prediction.anchor.scaling import Anchored, anchor_steps, changes_nothing
-from optracker.prediction.build import build_graph
 from optracker.prediction.data import loading
+from optracker.prediction.graph.build import build_graph
 from optracker.prediction.libraries import libraries_of
-from optracker.prediction.memory import measured_memory, peak_memory
-from optracker.prediction.modelled import TimedStep, launches, time_graph
-from optracker.prediction.options import (
-    Options,
+from optracker.prediction.options import Options
+from optracker.prediction.passes.linears import find_linears
+from optracker.prediction.passes.parallel.tensor_parallel import linear_styles
+from optracker.prediction.pipeline import graph_of
+from optracker.prediction.resolving import (
     check_options,
     job_layout,
     recorded_options,
     resolve_options,
 )
-from optracker.prediction.passes.linears import find_linears
-from optracker.prediction.passes.parallel.tensor_parallel import linear_styles
-from optracker.prediction.pipeline import graph_of
-from optracker.prediction.replay import Task, replay
 from optracker.prediction.result import BoundBy, Memory, Obstacle, Prediction
+from optracker.prediction.simulate.memory import measured_memory, peak_memory
+from optracker.prediction.simulate.modelled import TimedStep, launches, time_graph
+from optracker.prediction.simulate.replay import Task
+from optracker.prediction.simulate.totals import (
+    Totals,
+    add_up,
+    list_operations,
+    shares,
+    tokens_per_batch,
+)
 from optracker.prediction.timing import coefficients
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.hardware import peak_tflops
-from optracker.prediction.timing.host import Lowered
+from optracker.prediction.timing.host import Launch
 from optracker.prediction.timing.spreads import host_spread
 from optracker.prediction.timing.terms import target_of
-from optracker.prediction.totals import Totals, add_up, list_operations, shares, tokens_per_batch
 from optracker.prediction.uncertainty import UNMODELLED_SETTING_SPREAD, spread
 from optracker.trace import Trace
 from optracker.trace.collector import collector_paused
-from optracker.what_ifs import WhatIfs, takes_what_ifs
+from optracker.what_ifs import WHAT_IFS, WhatIfs
 
 
-@takes_what_ifs
+@takes(WHAT_IFS)
 def predict(
     trace: Trace,
     device: str | os.PathLike[str] | Device,
@@ -85,7 +92,7 @@ def predict(
         return _Predictor(trace, gpu, options, coefficients.current()).predict(anchor, remarks)
 
 
-def launches_of(trace: Trace, device: Device, **what_ifs: Any) -> list[Lowered]:
+def launches_of(trace: Trace, device: Device, **what_ifs: Any) -> list[Launch]:
     """What the host launches for each operation of the trace's first step."""
     options = resolve_options(trace, **what_ifs)
     libraries = libraries_of(trace, device, options)
@@ -124,7 +131,7 @@ class _Predictor:
 
         totals, run_time_ms = add_up(steps), self._run_time_ms()
         fed_step_ms = self._run_time_ms("data") if any(self._loading) else run_time_ms
-        communicates = any(step.transfers for step in steps)
+        communicates = any(step.replay.transfers for step in steps)
         exposed_ms = run_time_ms - self._run_time_ms("communication") if communicates else 0.0
         computing_ms = totals.device_ms - (anchored.collectives_ms if anchored else 0.0)
         idle_ms = max(run_time_ms - exposed_ms - computing_ms, 0.0)
@@ -139,7 +146,7 @@ class _Predictor:
             high_ms = max(high_ms, self._run_time_ms(host_slowdown=slowdown))
         if anchored and not anchored.host_is_plain:
             # The profiler can slow a host fivefold. The model's host is not slowed.
-            host_ms = self._mean([sum(task.host_ms for task in step.tasks) for step in modelled])
+            host_ms = self._mean([step.replay.host_ms for step in modelled])
             low_ms = min(low_ms, max(self._run_time_ms("host"), host_ms / ratio))
 
         remarks += dict.fromkeys(note for step in steps for note in step.graph.notes)
@@ -163,7 +170,9 @@ class _Predictor:
             device_time_ms=totals.device_ms,
             host_time_ms=totals.host_ms,
             data_wait_ms=data_wait_ms,
-            communication_ms=self._mean([sum(t.duration_ms for t in s.transfers) for s in steps]),
+            communication_ms=self._mean(
+                [sum(t.duration_ms for t in s.replay.transfers) for s in steps]
+            ),
             exposed_communication_ms=exposed_ms,
             bound_by=_bound_by(totals, run_time_ms, data_wait_ms, exposed_ms, idle_ms),
             phase_ms=dict(totals.phase_ms),
@@ -200,20 +209,20 @@ class _Predictor:
 
     def _run_time_ms(self, without: Obstacle | None = None, host_slowdown: float = 1) -> float:
         wait_ms, workers_ms = (0.0, 0.0) if without == "data" else self._loading[:2]
-        replays_ms = [
-            replay(
-                _tasks_without(step.tasks, without),
-                [] if without == "communication" else step.transfers,
-                wait_ms,
-                host_slowdown,
-            )
-            for step in self._steps
-        ]
-        return max(self._mean(replays_ms), workers_ms)
+        replays = [step.replay for step in self._steps]
+        if without == "syncs":
+            replays = [each.changed(lambda task: task._replace(syncs=False)) for each in replays]
+        elif without == "host":
+            replays = [each.changed(lambda task: Task(0.0, task.device_ms)) for each in replays]
+        elif host_slowdown != 1:
+            slowed = partial(_with_slower_host, slowdown=host_slowdown)
+            replays = [each.changed(slowed) for each in replays]
+        times_ms = [each.time_ms(wait_ms, without != "communication") for each in replays]
+        return max(self._mean(times_ms), workers_ms)
 
     def _validation_batch_ms(self) -> float | None:
         steps = self._timed(self._gpu, self._options, validation=True)
-        times_ms = (replay(step.tasks, step.transfers) for step in steps)
+        times_ms = (step.replay.time_ms() for step in steps)
         return (
             sum(share * ms for share, ms in zip(shares(steps), times_ms, strict=True))
             if steps
@@ -253,12 +262,8 @@ class _Predictor:
         )
 
 
-def _tasks_without(tasks: list[Task], obstacle: Obstacle | None) -> list[Task]:
-    if obstacle == "syncs":
-        return [task._replace(syncs=False) if task.syncs else task for task in tasks]
-    if obstacle == "host":
-        return [Task(0.0, task.device_ms) for task in tasks]
-    return tasks
+def _with_slower_host(task: Task, slowdown: float) -> Task:
+    return Task(task.host_ms * slowdown, *task[1:])
 
 
 def _bound_by(

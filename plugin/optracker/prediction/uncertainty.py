@@ -2,10 +2,10 @@
 
 import math
 
+from optracker.prediction.simulate.totals import Totals
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.spreads import GROUPED, KERNELS, host_spread, kernel_spread
 from optracker.prediction.timing.terms import Target
-from optracker.prediction.totals import Totals
 
 # Judged, not fitted: no measurements tell how far these can be off.
 _UNMODELLED_SPREAD = math.log(3)

@@ -3,6 +3,7 @@
 from optracker.analysis import units
 from optracker.analysis.comparison import Comparison, ModuleChange, Side
 from optracker.report import terminal, text, wording
+from optracker.report.figures import fit, step_range
 
 _OPERATIONS = 4
 
@@ -39,13 +40,13 @@ def _figures(side: Side) -> dict[str, str]:
         return figures
     peak_bytes = step.peak_memory_bytes
     return figures | {
-        "80% range": wording.step_range(step.low_ms, step.high_ms),
+        "80% range": step_range(step.low_ms, step.high_ms),
         "with the loader, ms": units.figure(side.loaded_step_ms or 0.0, 4),
         "device time ms": units.figure(step.device_time_ms, 4),
         "bound by": step.bound_by,
         "precision": step.options.precision,
         "memory GiB": units.UNKNOWN if peak_bytes is None else units.gib(peak_bytes),
-        "fits": wording.fit(step.fits, step.tight),
+        "fits": fit(step.fits, step.tight),
     }
 
 

@@ -7,6 +7,7 @@ from optracker.analysis import Assessment, Estimate
 from optracker.analysis.breakdown import step_split_ms
 from optracker.analysis.comparison import Comparison, ModuleChange, Side
 from optracker.report import measurements, wording
+from optracker.report.figures import figures_of
 
 _MEASURED_FACTS = (
     "data_wait_ms",
@@ -29,7 +30,7 @@ def assessment_json(assessment: Assessment) -> str:
                 **{name: getattr(trace.facts, name) for name in _MEASURED_FACTS},
             },
             "predictions": [
-                estimate_json(estimate) | _details(estimate) for estimate in assessment.estimates
+                figures_of(estimate) | _details(estimate) for estimate in assessment.estimates
             ],
             "unsupported": dict(assessment.unsupported),
             "self_check_error": measurements.self_check_error(assessment),
@@ -61,38 +62,6 @@ def comparison_json(comparison: Comparison, regression: bool) -> str:
 
 def _dumps(document: dict[str, Any]) -> str:
     return json.dumps(document, indent=2)
-
-
-def estimate_json(estimate: Estimate) -> dict[str, Any]:
-    step = estimate.prediction
-    return {
-        "device": step.device.name,
-        "gpus": step.options.gpus,
-        "nodes": step.options.nodes,
-        "strategy": step.options.strategy,
-        "precision": step.options.precision,
-        "batch_size": step.options.batch_size,
-        "accumulation": step.options.accumulation,
-        "tensor_parallel": step.options.tensor_parallel,
-        "run_time_ms": step.run_time_ms,
-        "low_ms": step.low_ms,
-        "high_ms": step.high_ms,
-        "fed_step_ms": step.fed_step_ms,
-        "bound_by": step.bound_by,
-        "peak_memory_bytes": step.peak_memory_bytes,
-        "fits": step.fits,
-        "tight": step.tight,
-        "allocated_bytes": step.memory and step.memory.allocated_bytes,
-        "reserved_bytes": step.memory and step.memory.reserved_bytes,
-        "samples_per_s": estimate.samples_per_s,
-        "tokens_per_s": estimate.tokens_per_s,
-        "validation_ms_per_step": estimate.validation_ms,
-        "mfu": estimate.mfu,
-        "steps": estimate.steps,
-        "hours": estimate.hours,
-        "price_per_hour": estimate.price_per_hour,
-        "cost_usd": estimate.cost_usd,
-    }
 
 
 def _details(estimate: Estimate) -> dict[str, Any]:

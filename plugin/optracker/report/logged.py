@@ -8,12 +8,13 @@ import math
 import re
 from collections.abc import Sequence
 
-from optracker.analysis import Assessment, Estimate, units
+from optracker.analysis import Assessment, units
 from optracker.analysis.assessment import unmodelled_share
 from optracker.analysis.breakdown import step_split_ms
 from optracker.analysis.planning import Plan
 from optracker.devices import Device
 from optracker.report import measurements, text, wording
+from optracker.report.figures import NONE, as_metrics, figures_of
 from optracker.settings import Settings
 from optracker.trace import Trace
 
@@ -23,7 +24,8 @@ _KEY_LENGTH = 100
 def metrics(assessment: Assessment) -> dict[str, float]:
     headline, best = assessment.headline, assessment.best
     step = headline.prediction
-    figures = {f"predicted_{name}": value for name, value in _figures(headline).items()}
+    own = as_metrics(figures_of(headline))
+    figures: dict[str, float | None] = {f"predicted_{name}": value for name, value in own.items()}
     facts, check = assessment.trace.facts, assessment.self_check
     figures |= {
         "measured_step_ms": assessment.trace.run_time_ms,
@@ -39,7 +41,9 @@ def metrics(assessment: Assessment) -> dict[str, float]:
         figures |= {"recommended_run_hours": best.hours, "recommended_cost_usd": best.cost_usd}
     for estimate in assessment.estimates:
         gpu = key_part(estimate.prediction.device.name)
-        figures |= {f"{name}/{gpu}": value for name, value in _figures(estimate).items()}
+        figures |= {
+            f"{name}/{gpu}": value for name, value in as_metrics(figures_of(estimate)).items()
+        }
     return {
         key: float(value)
         for key, value in figures.items()
@@ -48,7 +52,7 @@ def metrics(assessment: Assessment) -> dict[str, float]:
 
 
 def largest_batch_metrics(plan: Plan) -> dict[str, float]:
-    """Of a plan with one row for each GPU, at its largest batch. That is 0 where none fits."""
+    """`plan` has one row for each GPU, at its largest batch. The figures are 0 where none fits."""
     figures = {}
     for estimate in plan.estimates:
         gpu = key_part(estimate.prediction.device.name)
@@ -64,7 +68,7 @@ def tags(assessment: Assessment) -> dict[str, str]:
     return {
         "optracker.device": text.plain(step.device.name),
         "optracker.bound_by": step.bound_by,
-        "optracker.recommended": wording.NONE if best is None else text.plain(best.name),
+        "optracker.recommended": NONE if best is None else text.plain(best.name),
     }
 
 
@@ -107,24 +111,3 @@ def key_part(name: str) -> str:
 
 def _gib(size_bytes: int | None) -> float | None:
     return None if size_bytes is None else size_bytes / units.GIB
-
-
-def _figures(estimate: Estimate) -> dict[str, float | None]:
-    step = estimate.prediction
-    memory = step.memory
-    return {
-        "step_ms": step.run_time_ms,
-        "step_low_ms": step.low_ms,
-        "step_high_ms": step.high_ms,
-        "memory_gib": _gib(step.peak_memory_bytes),
-        "allocated_gib": _gib(memory.allocated_bytes if memory else None),
-        "reserved_gib": _gib(memory.reserved_bytes if memory else None),
-        "fits": step.fits,
-        "tight": None if step.fits is None else step.tight,
-        "fed_step_ms": step.fed_step_ms,
-        "samples_per_s": estimate.samples_per_s,
-        "tokens_per_s": estimate.tokens_per_s,
-        "mfu": estimate.mfu,
-        "run_hours": estimate.hours,
-        "cost_usd": estimate.cost_usd,
-    }

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from optracker.analysis import Assessment
-from optracker.report import measurements, text, wording
+from optracker.report import figures, measurements, text, wording
 
 MAX_LENGTH = 5000
 """The most that a tag holds in every MLflow store."""
@@ -23,17 +23,15 @@ _MARKUP = re.compile(
 
 def description(assessment: Assessment) -> str:
     trace, headline = assessment.trace, assessment.headline
-    header = ("GPU", "Step, ms", "80% range", "Bound by", "GiB", "Fits", "Run", "Cost")
-    rows = [
-        (c.gpu, c.step_ms, c.range_ms, c.bound_by, c.memory_gib, c.fits, c.run, c.cost)
-        for c in wording.gpu_rows(assessment)
-    ]
+    columns = figures.SUMMARY
+    rows = [[row.get(name, "") for name in columns] for row in wording.gpu_rows(assessment)]
+    aligned = (":--" if figures.COLUMNS[name].is_left else "--:" for name in columns)
     lines = [
         f"**{_escaped(assessment.recommendation)}**\n",
         f"{_escaped(assessment.verdict)}\n",
         f"{_escaped(f'Predicted in {wording.scenario(headline.prediction)}.')}\n",
-        _row(header),
-        "|:--|--:|--:|:--|--:|:--|--:|--:|",
+        _row([name[0].upper() + name[1:] for name in columns]),
+        f"|{'|'.join(aligned)}|",
         *map(_row, rows),
         "",
     ]

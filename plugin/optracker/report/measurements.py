@@ -3,6 +3,7 @@
 from optracker.analysis import Assessment, units
 from optracker.analysis.measured import AchievedRate, Measured
 from optracker.report import wording
+from optracker.report.figures import NONE
 from optracker.trace import Trace
 
 ACHIEVED_HEADER = ("measured operator", "ms", "compute", "of peak", "memory", "of peak")
@@ -72,13 +73,13 @@ def achieved_rows(on_gpu: Measured | None) -> list[tuple[str, ...]]:
 
 def _row(rate: AchievedRate) -> tuple[str, ...]:
     def share(value: float | None) -> str:
-        return units.percent(value) if value else wording.NONE
+        return units.percent(value) if value else NONE
 
     return (
         rate.name,
         units.figure(rate.run_time_ms),
-        units.rate(rate.flops_per_s, "FLOP") if rate.flops_per_s else wording.NONE,
+        units.rate(rate.flops_per_s, "FLOP") if rate.flops_per_s else NONE,
         share(rate.share_of_peak_flops),
-        units.rate(rate.bytes_per_s, "B") if rate.bytes_per_s else wording.NONE,
+        units.rate(rate.bytes_per_s, "B") if rate.bytes_per_s else NONE,
         share(rate.share_of_peak_bandwidth),
     )

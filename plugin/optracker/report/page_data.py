@@ -15,7 +15,7 @@ from optracker.analysis.grouping import (
     module_tree,
 )
 from optracker.devices import find_device
-from optracker.report import text, wording
+from optracker.report import figures, text, wording
 from optracker.report.page_plan import PagePlan
 
 MAX_BYTES = 1_500_000
@@ -66,7 +66,7 @@ def _gpu(estimate: Estimate) -> dict[str, Any]:
         "tight": step.tight,
         "remarks": list(_remarks(estimate)),
         "stepMs": ends_ms,
-        "range": wording.step_range(step.low_ms, step.high_ms),
+        "range": figures.step_range(step.low_ms, step.high_ms),
         "deviceMs": step.device_time_ms,
         "hours": list(map(run.hours_at, ends_ms)),
         "usd": None if run.cost_usd is None else list(map(run.cost_usd_at, ends_ms)),

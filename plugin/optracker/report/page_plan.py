@@ -1,4 +1,4 @@
-"""The plan on the page. Training may be waiting for it, so it is a small one."""
+"""The plan on the page. It tries only the common moves, so that the page comes soon."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,12 +8,10 @@ from optracker.analysis.planning import Plan, search
 from optracker.analysis.rows import Row
 from optracker.analysis.search.space import COMMON
 from optracker.errors import OpTrackerError
-from optracker.report import prices, text, wording
+from optracker.report import prices, text
+from optracker.report.figures import cells_of
 from optracker.report.ranking import recipe_words
 
-MOST_OPERATIONS = 10_000
-
-_RESIZED_UP_TO = 5_000  # operations
 _MOST_CELLS = 600
 _FURTHER = '"optracker plan" searches further.'
 
@@ -28,17 +26,12 @@ class PagePlan(NamedTuple):
 
 def page_plan(assessment: Assessment) -> PagePlan:
     trace, settings = assessment.trace, assessment.settings
-    operations = sum(len(step.operations) for step in trace.records)
-    if operations > MOST_OPERATIONS:
-        return PagePlan(None, [], 'The trace is too large to plan here: run "optracker plan".')
     if assessment.measured and not assessment.headline.what_if.get("anchor", True):
         return PagePlan(None, [], "A plan uses the measured times, which this page leaves aside.")
     if assessment.headline.steps is None:
         settings = replace(settings, deadline_hours=None, budget_usd=None)
-    size = assessment.headline.prediction.options.batch_size
-    lists = {"batch_size": [size]} if size and operations > _RESIZED_UP_TO else {}
     try:
-        plan = search(trace, settings, lists, COMMON)
+        plan = search(trace, settings, {}, COMMON)
     except OpTrackerError as error:
         return PagePlan(None, [], str(error))
     listed = [row for group in plan.shortlist for row in group]
@@ -55,13 +48,13 @@ def page_plan(assessment: Assessment) -> PagePlan:
 
 
 def _words(plan: Plan, row: Row, is_listed: bool, is_tied: bool) -> dict[str, Any]:
-    cells = wording.Cells.of(row)
+    cells = cells_of(row)
     return {
         "name": text.shortened(row.name, _MOST_CELLS),
         "recipe": recipe_words(plan, row),
         "quote": text.shortened(prices.quote(row), _MOST_CELLS),
         "code": "\n".join(text.shortened(line, _MOST_CELLS) for line in row.code.splitlines()),
-        "cells": [cells.run, cells.cost, cells.memory_gib],
+        "cells": [cells["run"], cells["cost"], cells["GiB"]],
         "objection": plan.goal.objection(row),
         "beaten": not is_listed,
         "tied": is_tied,

@@ -9,9 +9,9 @@ from optracker.analysis.assessment import unmodelled_note
 from optracker.analysis.planning import Plan
 from optracker.analysis.rows import Row
 from optracker.analysis.savings import Saving
-from optracker.prediction.options import resolve_options
+from optracker.prediction.resolving import resolve_options
 from optracker.report import prices, terminal, text, wording
-from optracker.report.documents import estimate_json
+from optracker.report.figures import cells_of, figures_of
 from optracker.what_ifs import WHAT_IFS
 
 _NEAREST_ROWS = 8
@@ -63,7 +63,7 @@ def plan_json(plan: Plan, saving: Saving | None = None) -> str:
 
 
 def _row_json(row: Row) -> dict[str, Any]:
-    return estimate_json(row) | {
+    return figures_of(row) | {
         "instance": row.rent and row.rent.instance,
         "price_date": prices.dated(row.rent.basis) if row.rent and row.rent.basis else None,
         "what_ifs": row.what_ifs,
@@ -142,19 +142,19 @@ def _table(
 
 def _cells(row: Row, batches: bool, is_tied: bool) -> dict[str, str]:
     """A column that is empty in all rows goes: not all fit in 80 cells, and JSON has them all."""
-    cells, step = wording.Cells.of(row), row.prediction
+    cells, step = cells_of(row), row.prediction
     capacity = f"{step.device.memory_gib:.0f}"
     instances = prices.machines(row)
     return {
-        "GPUs": f"{'~ ' * is_tied}{prices.hardware(row)}",
+        "GPUs": f"~ {prices.hardware(row)}" if is_tied else prices.hardware(row),
         "instances": instances,
         "batch": str(step.options.batch_size) if batches else "",
-        "samples/s": cells.samples_per_s if batches else "",
-        "step ms": "" if batches or instances else cells.step_ms,
-        "run": cells.run,
-        "80% range": cells.run_range,
-        "cost": cells.cost,
-        "GiB": cells.fits if step.fits is None else f"{cells.memory_gib}/{capacity}",
+        "samples/s": cells["samples/s"] if batches else "",
+        "step ms": "" if batches or instances else cells["step ms"],
+        "run": cells["run"],
+        "80% range": cells["run range"],
+        "cost": cells["cost"],
+        "GiB": cells["fits"] if step.fits is None else f"{cells['GiB']}/{capacity}",
     }
 
 

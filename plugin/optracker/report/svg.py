@@ -9,6 +9,7 @@ from html import escape
 from optracker.analysis import Assessment, Estimate
 from optracker.analysis.breakdown import step_split_ms
 from optracker.report import text, wording
+from optracker.report.figures import UNSUPPORTED, cells_of
 
 COLOURS = {
     "data": "#d98e04",
@@ -42,9 +43,7 @@ def summary_svg(assessment: Assessment) -> str:
         parts.append(_text(_x(10**decade), y - 4, tick, _MUTED, 11, anchor=anchor))
     y += 18
     for name in assessment.unsupported:
-        parts.append(
-            _text(_MARGIN, y, f"{text.shortened(name, 30)}: {wording.UNSUPPORTED}", _MUTED)
-        )
+        parts.append(_text(_MARGIN, y, f"{text.shortened(name, 30)}: {UNSUPPORTED}", _MUTED))
         y += 18
     split = {part: ms for part, ms in step_split_ms(step).items() if ms}
     parts += _split(step.device.name, split, y)
@@ -64,14 +63,20 @@ def _x(ms: float) -> float:
 
 
 def _row(estimate: Estimate, y: int) -> list[str]:
-    step, cells = estimate.prediction, wording.Cells.of(estimate)
-    figures, colour, mark = f"{cells.step_ms} ms ({cells.range_ms})", _INK, COLOURS["forward"]
+    step, cells = estimate.prediction, cells_of(estimate)
+    figures, colour, mark = (
+        f"{cells['step ms']} ms ({cells['80% range']})",
+        _INK,
+        COLOURS["forward"],
+    )
     if step.fits is False:
         figures, colour, mark = f"{figures}, does not fit", _ALARM, _ALARM
     elif estimate.cost_usd is not None:
-        figures += f", {cells.cost}"
+        figures += f", {cells['cost']}"
     return [
-        _text(_MARGIN, y, text.shortened(cells.gpu, max(44 - len(figures), 9)), colour, bold=True),
+        _text(
+            _MARGIN, y, text.shortened(cells["GPU"], max(44 - len(figures), 9)), colour, bold=True
+        ),
         _text(_WIDTH - _MARGIN, y, figures, colour, anchor="end"),
         _box(_MARGIN, y + 9, _WIDTH - 2 * _MARGIN, 1, COLOURS["host"]),
         *(_box(_x(10**decade), y + 6, 1, 7, COLOURS["host"]) for decade in range(len(_TICKS))),

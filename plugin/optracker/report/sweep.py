@@ -5,20 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from optracker.analysis import units
-from optracker.report import terminal, text, wording
+from optracker.report import figures, terminal, text
 
-_COLUMNS = (
-    "job",
-    "GPU",
-    "fed ms",
-    "step ms",
-    "80% range",
-    "bound by",
-    "GiB",
-    "fits",
-    "run",
-    "cost",
-)
+_COLUMNS = ("job", "GPU", "fed ms", *figures.SUMMARY[1:])
 
 
 class Job(NamedTuple):
@@ -54,27 +43,12 @@ def _table(names: Sequence[str], jobs: Sequence[Job], same_gpu: bool, elastic: i
     # With a column of GPUs there is no room for what bounds the step.
     header = [column for column in _COLUMNS if column != ("GPU" if same_gpu else "bound by")]
     cells = [{"job": name, **_cells(job)} for name, job in zip(names, jobs, strict=True)]
-    rows = [[row.get(column, "") for column in header] for row in cells]
-    left = [at for at, column in enumerate(header) if column in ("job", "GPU", "bound by", "fits")]
-    return text.table([header, *rows], left=left, elastic=elastic)
+    return figures.table(header, cells, elastic)
 
 
 def _cells(job: Job) -> dict[str, str]:
-    def predicted(name: str) -> float | None:
-        return job.metrics.get(f"predicted_{name}")
-
-    step_ms, fits, hours, cost_usd = map(predicted, ("step_ms", "fits", "run_hours", "cost_usd"))
-    if step_ms is None:
+    found = figures.from_metrics(job.metrics, "predicted_")
+    if found["run_time_ms"] is None:
         return {"80% range": "no result"}
-    low_ms, high_ms, gib = map(predicted, ("step_low_ms", "step_high_ms", "memory_gib"))
-    return {
-        "GPU": job.tags.get("optracker.device", ""),
-        "fed ms": units.figure(predicted("fed_step_ms") or step_ms),
-        "step ms": units.figure(step_ms),
-        "80% range": wording.step_range(low_ms or 0.0, high_ms or 0.0),
-        "bound by": job.tags.get("optracker.bound_by", ""),
-        "GiB": wording.NONE if gib is None else units.gib(gib * units.GIB),
-        "fits": wording.fit(None if fits is None else bool(fits), bool(predicted("tight"))),
-        "run": wording.NONE if hours is None else units.duration(hours),
-        "cost": wording.NONE if cost_usd is None else units.dollars(cost_usd),
-    }
+    words = {name: job.tags.get(f"optracker.{name}") for name in ("device", "bound_by")}
+    return figures.cells_from(found | words)

@@ -7,7 +7,8 @@ from functools import lru_cache
 
 from optracker.analysis import Assessment, Estimate, units
 from optracker.analysis.labels import PerCall, arguments
-from optracker.report import text, wording
+from optracker.report import text
+from optracker.report.figures import UNSUPPORTED, fit
 
 OPERATION_COLUMNS = (
     "step",
@@ -65,9 +66,7 @@ def operations_csv(assessment: Assessment) -> str:
 
 def predictions_csv(assessment: Assessment) -> str:
     """Few columns, the weightiest first: MLflow's compare page shows about three per run."""
-    unsupported = [
-        (_text(name), "", wording.UNSUPPORTED, "", "", "") for name in assessment.unsupported
-    ]
+    unsupported = [(_text(name), "", UNSUPPORTED, "", "", "") for name in assessment.unsupported]
     return _csv(PREDICTION_COLUMNS, [*map(_prediction_row, assessment.estimates), *unsupported])
 
 
@@ -76,7 +75,7 @@ def _prediction_row(estimate: Estimate) -> tuple[str, ...]:
     return (
         _text(step.device.name),
         _brief(step.run_time_ms),
-        wording.fit(step.fits).lower(),
+        fit(step.fits).lower(),
         *map(_brief, (step.low_ms, step.high_ms, estimate.cost_usd)),
     )
 

@@ -8,7 +8,7 @@ from optracker.analysis import Assessment, units
 from optracker.analysis.breakdown import costliest, layer_label
 from optracker.analysis.labels import Origins
 from optracker.prediction.result import BLACKLISTED
-from optracker.report import measurements, text, wording
+from optracker.report import figures, measurements, text, wording
 
 _COSTLIEST = 5
 _NOTES = 5
@@ -16,18 +16,12 @@ _NOTABLE_WAIT = 1.03
 _LEFT_CELLS, _RIGHT_CELLS = 39, 41
 
 
-def summary(
-    assessment: Assessment,
-    *,
-    folder: str | os.PathLike[str] | None = None,
-    run: str | None = None,
-) -> str:
+def summary(assessment: Assessment, *, folder: str | os.PathLike[str] | None = None) -> str:
     trace = assessment.trace
     found = [
         *measurements.sentences(trace, assessment.measured),
         measurements.self_check(assessment),
     ]
-    places = {"Files:": folder and os.fspath(folder), "MLflow:": run}
     return paragraphs(
         [
             *text.wrapped(f"optracker: {wording.subject(trace)}"),
@@ -38,8 +32,8 @@ def summary(
         _costliest(assessment),
         [*text.wrapped(assessment.verdict), *text.wrapped(assessment.recommendation)],
         notes(wording.caveats(assessment), _NOTES),
-        # Never wrapped, so that they can be copied and clicked.
-        [f"{label:<8}{text.plain(place)}" for label, place in places.items() if place],
+        # Never wrapped, so that it can be copied and clicked.
+        [f"Files:  {text.plain(os.fspath(folder))}"] if folder else [],
     )
 
 
@@ -66,21 +60,14 @@ def _achieved(assessment: Assessment) -> list[str]:
 
 def _gpus(assessment: Assessment) -> list[str]:
     headline = assessment.headline
-    header = ("GPU", "step ms", "80% range", "bound by", "GiB", "fits", "run", "cost")
-    rows = [
-        (c.gpu, c.step_ms, c.range_ms, c.bound_by, c.memory_gib, c.fits, c.run, c.cost)
-        for c in wording.gpu_rows(assessment)
-    ]
-    table, fed = text.table([header, *rows], left=(0, 3, 5)), []
+    headings, fed = list(figures.SUMMARY), []
     steps = assessment.predictions.values()
     if any(step.run_time_ms > _NOTABLE_WAIT * step.fed_step_ms for step in steps):
-        column = ["fed ms", *(cells.fed_ms for cells in wording.gpu_rows(assessment))]
-        wider = [(*row[:3], ms, *row[3:]) for row, ms in zip([header, *rows], column, strict=True)]
-        table = text.table(wider, left=(0, 4, 6))
+        headings.insert(headings.index("bound by"), "fed ms")
         fed = text.wrapped("Fed: on a GPU that never waits for data (set data_wait_ms=0).")
     return [
         *text.wrapped(f"Predicted in {wording.scenario(headline.prediction)}:"),
-        *table,
+        *figures.table(headings, wording.gpu_rows(assessment)),
         *fed,
         *text.wrapped(wording.run_scope(assessment.estimates)),
         *text.wrapped(wording.throughput(headline) or ""),

@@ -1,74 +1,21 @@
-"""The cells and sentences that the terminal, Markdown, SVG and HTML reports share."""
+"""The sentences that the terminal, Markdown, SVG and HTML reports share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from optracker.analysis import Assessment, Estimate, units
 from optracker.prediction import Prediction
+from optracker.prediction.features import FEATURES
+from optracker.report.figures import UNSUPPORTED, cells_of
 from optracker.report.prices import price_note
 from optracker.trace import Trace
 from optracker.what_ifs import WHAT_IFS
 
-NONE = "-"
-UNSUPPORTED = "unsupported"
 
-
-class Cells(NamedTuple):
-    """One estimate's row. A run of unknown length is shown at the nominal one."""
-
-    gpu: str
-    step_ms: str
-    range_ms: str
-    bound_by: str
-    memory_gib: str
-    fits: str
-    samples_per_s: str
-    mfu: str
-    run: str
-    run_range: str
-    cost: str
-    cost_range: str
-    fed_ms: str
-
-    @classmethod
-    def of(cls, estimate: Estimate) -> "Cells":
-        step, run = estimate.prediction, estimate.with_length()
-        ends_ms = (step.low_ms, step.high_ms)
-        low_hours, high_hours = (run.hours_at(ms) or 0.0 for ms in ends_ms)
-        costs = [units.dollars(usd) for ms in ends_ms if (usd := run.cost_usd_at(ms)) is not None]
-        peak_bytes = step.peak_memory_bytes
-        return cls(
-            gpu=step.device.name,
-            step_ms=units.figure(step.run_time_ms),
-            range_ms=step_range(step.low_ms, step.high_ms),
-            bound_by=step.bound_by,
-            memory_gib=NONE if peak_bytes is None else units.gib(peak_bytes),
-            fits=fit(step.fits, step.tight),
-            samples_per_s=NONE if run.samples_per_s is None else units.figure(run.samples_per_s),
-            mfu=NONE if run.mfu is None else units.percent(run.mfu),
-            run=units.duration(run.hours or 0.0),
-            run_range=units.duration_span(low_hours, high_hours),
-            cost=NONE if run.cost_usd is None else units.dollars(run.cost_usd),
-            cost_range="-".join(dict.fromkeys(costs)),
-            fed_ms=units.figure(step.fed_step_ms),
-        )
-
-    @classmethod
-    def unsupported(cls, gpu: str) -> "Cells":
-        return cls(gpu, *[""] * (len(cls._fields) - 1))._replace(bound_by=UNSUPPORTED)
-
-
-def step_range(low_ms: float, high_ms: float) -> str:
-    return units.span(low_ms, high_ms).replace(",", "")
-
-
-def fit(fits: bool | None, tight: bool = False) -> str:
-    return {True: "tight" if tight else "yes", False: "NO", None: units.UNKNOWN}[fits]
-
-
-def gpu_rows(assessment: Assessment) -> list[Cells]:
-    return [*map(Cells.of, assessment.estimates), *map(Cells.unsupported, assessment.unsupported)]
+def gpu_rows(assessment: Assessment) -> list[dict[str, str]]:
+    unsupported = ({"GPU": name, "bound by": UNSUPPORTED} for name in assessment.unsupported)
+    return [*map(cells_of, assessment.estimates), *unsupported]
 
 
 def subject(trace: Trace) -> str:
@@ -99,31 +46,7 @@ def predicted_what_ifs(step: Prediction) -> dict[str, Any]:
 
 def scenario(step: Prediction) -> str:
     """The what-ifs, such as "bf16-mixed, compiled, 8 GPUs with DDP"."""
-    options = step.options
-    parts = [options.precision]
-    if options.matmul_tf32 and options.precision == "32-true":
-        parts.append("TF32")
-    if options.asked & {"batch_size", "accumulation"}:
-        cycle = f" x {options.accumulation}" if options.accumulation > 1 else ""
-        size = options.batch_size
-        parts.append(f"batch {size}{cycle}" if size else f"accumulation {options.accumulation}")
-    phrases = {
-        f"{options.attention} attention": options.attention,
-        f"{options.checkpointing} checkpointing": options.checkpointing != "none",
-        "compiled" if options.compile is True else "compiled with CUDA graphs": options.compile,
-        f"{options.optimizer} optimizer": "optimizer" in options.asked,
-        f"{options.quantize} weights": options.quantize,
-        f"{options.fp8} fp8": options.fp8,
-        f"{options.data_wait_ms or 0:g} ms of waiting for data": options.data_wait_ms is not None,
-    }
-    parts += [phrase for phrase, applies in phrases.items() if applies]
-    if options.gpus > 1:
-        nodes = f" on {options.nodes} nodes" if options.nodes > 1 else ""
-        ways = [options.strategy.upper().replace("ZERO", "ZeRO-")] * (options.ranks > 1)
-        if options.tensor_parallel > 1:
-            ways.append(f"tensor parallelism over {options.tensor_parallel}")
-        parts.append(f"{options.gpus} GPUs{nodes} with {' and '.join(ways)}")
-    return ", ".join(parts)
+    return ", ".join(filter(None, (FEATURES[name].phrase(step.options) for name in WHAT_IFS)))
 
 
 def run_scope(estimates: Sequence[Estimate], steps: int | None = None) -> str:
@@ -143,10 +66,10 @@ def run_scope(estimates: Sequence[Estimate], steps: int | None = None) -> str:
 
 
 def throughput(estimate: Estimate) -> str | None:
-    cells, memory = Cells.of(estimate), estimate.prediction.memory
-    figures = [f"{cells.samples_per_s} samples/s"] if estimate.samples_per_s else []
+    cells, memory = cells_of(estimate), estimate.prediction.memory
+    figures = [f"{cells['samples/s']} samples/s"] if estimate.samples_per_s else []
     figures += [f"{units.figure(estimate.tokens_per_s)} tokens/s"] if estimate.tokens_per_s else []
-    figures += [f"{cells.mfu} model FLOPs utilisation"] if estimate.mfu else []
+    figures += [f"{cells['MFU']} model FLOPs utilisation"] if estimate.mfu else []
     if memory is not None:
         allocated, reserved = units.gib(memory.allocated_bytes), units.gib(memory.reserved_bytes)
         figures.append(f"{allocated} GiB allocated and {reserved} reserved")

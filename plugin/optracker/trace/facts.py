@@ -51,6 +51,8 @@ class RunFacts:
         peak_allocated_bytes: Measured on the GPU, by its allocator.
         gpu_properties: What a profile says of its GPU, by the profiler's own keys.
         accelerator: torch's name for "other" hardware, such as "mps".
+        coarse_dataflow: Whether the trace tells what each autograd node read, but not which of
+            the node's operators did.
     """
 
     origin: Literal["live", "dry", "imported"] = "live"
@@ -89,3 +91,4 @@ class RunFacts:
     batches_seen: int | None = None
     validation_batches_per_step: float | None = None
     validation_follows_epochs: bool | None = None
+    coarse_dataflow: bool | None = None

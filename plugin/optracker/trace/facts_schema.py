@@ -45,5 +45,6 @@ FACTS = Objects(
         "batches_seen": Nullable(COUNT),
         "validation_batches_per_step": Nullable(DURATION),
         "validation_follows_epochs": Nullable(FLAG),
+        "coarse_dataflow": Nullable(FLAG),
     },
 )

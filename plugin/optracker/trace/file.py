@@ -121,7 +121,7 @@ def _from_document(document: dict[str, Any]) -> Contents:
     trace = Contents(
         records=tuple(codec.decode(document.get("steps"), "steps")),
         validation=() if validation is None else tuple(codec.decode(validation, "validation")),
-        facts=upgraded(FACTS.decode([document.get("facts")], "facts")[0]),
+        facts=FACTS.decode([document.get("facts")], "facts")[0],
         parameters=tuple(schema.PARAMETERS.decode(document.get("parameters"), "parameters")),
         modules=schema.MODULES.decode([document.get("modules")], "modules")[0],
         listing=schema.LISTING.decode([document.get("listing")], "listing")[0],
@@ -135,7 +135,7 @@ def _from_document(document: dict[str, Any]) -> Contents:
         check_shape(parameter.shape)
     for step in steps:
         _check_step(step, len(trace.parameters), reader)
-    return trace
+    return upgraded(trace)
 
 
 def _check_step(step: Step, parameter_count: int, reader: TableReader) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 from optracker.trace.contents import Contents
@@ -46,13 +46,9 @@ class Trace(Contents):
     def ran_on_gpu(self) -> bool:
         return self.facts.hardware in ("cuda", "rocm")
 
-    @cached_property
-    def derived(self) -> dict[str, object]:
-        """Where later stages keep what they work out from this trace, for as long as it lives."""
-        return {}
-
     def __getstate__(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if key != "derived"}
+        """A copy or a pickle leaves out what was computed from the trace and cached on it."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as one compressed JSON file, which `load_trace` reads."""

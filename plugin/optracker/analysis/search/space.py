@@ -6,37 +6,29 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from optracker.devices import Device
-from optracker.prediction.options import Options, resolve_options
+from optracker.prediction.features import FEATURES
+from optracker.prediction.options import Options
+from optracker.prediction.resolving import resolve_options
 from optracker.trace import Trace
 
 Alternatives = Mapping[str, Sequence[Any]]
 
-EVERYTHING: Alternatives = {
-    "compile": (True, "reduce-overhead"),
-    "optimizer": ("fused",),
-    "tensor_parallel": (1, 2, 4, 8),
-    "checkpointing": ("none", "selective", "full"),
-    "strategy": ("ddp", "zero2", "fsdp", "hsdp"),
-}
-COMMON: Alternatives = {
-    "compile": (True,),
-    "optimizer": ("fused",),
-    "checkpointing": ("none", "full"),
-    "strategy": ("ddp", "fsdp"),
-}
+
+def _searched(*depths: str) -> Alternatives:
+    values = {
+        name: [move.value for move in feature.moves if move.search in depths]
+        for name, feature in FEATURES.items()
+    }
+    return {name: each for name, each in values.items() if each}
+
+
+COMMON, EVERYTHING = _searched("common"), _searched("common", "thorough")
 
 RECOMPUTED = {"none": 0, "selective": 1, "full": 2}
 
-# A change counts as 1, but for those that take more than a line to make or that often break.
-_EFFORTS = {("compile", "reduce-overhead"): 2, ("checkpointing", "selective"): 2}
-_TENSOR_PARALLEL_EFFORT = 4
-_FUSABLE = {"Adam", "AdamW", "SGD"}
+_MOVES = {(name, move.value): move for name in FEATURES for move in FEATURES[name].moves}
 _MOST_DIVISOR = 4096
-# Each recipe costs a pass over all operations, so a larger trace gets fewer.
-_FINE_BATCHES_UP_TO = 5_000
-_EVERYTHING_UP_TO = 12_000
-_STRATEGIES = {"zero1": "ZeRO-1", "zero2": "ZeRO-2"}
-_COMPILES = {False: "no compile", True: "compile", "reduce-overhead": "compile with CUDA graphs"}
+_BATCH_SPACING = 1.5  # the least ratio between two batch sizes that are tried
 
 
 class Choice(NamedTuple):
@@ -65,7 +57,7 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of_job(cls, trace: Trace) -> "Recipe":
-        return cls.of(resolve_options(trace, strategy=trace.facts.strategy))
+        return cls.of(resolve_options(trace))
 
     def changes(self, job: "Recipe") -> dict[str, Any]:
         pairs = zip(self._fields, self, job, strict=True)
@@ -77,9 +69,9 @@ class Recipe(NamedTuple):
         changes.pop("accumulation", None)
         if gpus == self.tensor_parallel:
             changes.pop("strategy", None)
-        if changes.pop("tensor_parallel", 1) > 1:
-            return _TENSOR_PARALLEL_EFFORT + sum(_EFFORTS.get(c, 1) for c in changes.items())
-        return sum(_EFFORTS.get(change, 1) for change in changes.items())
+        if self.tensor_parallel == 1:
+            changes.pop("tensor_parallel", None)
+        return sum(_MOVES[each].effort if each in _MOVES else 1 for each in changes.items())
 
     def global_batch(self, gpus: int) -> int:
         return self.batch_size * self.accumulation * max(gpus // self.tensor_parallel, 1)
@@ -89,19 +81,14 @@ def described(recipe: Recipe, job: Recipe, gpus: int, sized: bool) -> list[str]:
     """What differs from the job, and the strategy. `sized`: the batch size is known."""
     changes, words = recipe.changes(job), []
     if gpus > recipe.tensor_parallel:
-        words.append(_STRATEGIES.get(recipe.strategy, recipe.strategy.upper()))
+        words.append(FEATURES["strategy"].label(recipe.strategy))
     if recipe.tensor_parallel > 1:
-        words.append(f"tensor parallel {recipe.tensor_parallel}")
+        words.append(FEATURES["tensor_parallel"].label(recipe.tensor_parallel))
     if changes.keys() & {"batch_size", "accumulation"}:
         cycle = f" x {recipe.accumulation}" if recipe.accumulation > 1 or not sized else ""
         words.append(f"batch {recipe.batch_size if sized else 'as traced'}{cycle}")
-    if "checkpointing" in changes:
-        words.append(f"{recipe.checkpointing.replace('none', 'no')} checkpointing")
-    if "compile" in changes:
-        words.append(_COMPILES[recipe.compile])
-    if "optimizer" in changes:
-        words.append(f"{recipe.optimizer} optimizer")
-    return words
+    others = ("checkpointing", "compile", "optimizer")
+    return words + [FEATURES[name].label(changes[name]) for name in others if name in changes]
 
 
 class Space:
@@ -115,10 +102,6 @@ class Space:
         gpus: int | None = None,
     ) -> None:
         self.why_not_resized: str | None = None  # the walk finds out
-        operations = sum(len(step.operations) for step in trace.records)
-        self._batch_spacing = 1.5 if operations <= _FINE_BATCHES_UP_TO else 4
-        self.is_cut = alternatives is EVERYTHING and operations > _EVERYTHING_UP_TO
-        alternatives = COMMON if self.is_cut else alternatives
         self.traced = Recipe.of_job(trace)
         self.job = job = job or self.traced
         self.global_batch = job.global_batch(gpus or trace.facts.world_size or 1)
@@ -129,11 +112,10 @@ class Space:
             name: list(dict.fromkeys([getattr(job, name), *alternatives.get(name, ())]))
             for name in EVERYTHING
         }
-        optimizers = {each.name.rpartition(".")[2] for each in trace.facts.optimizers}
-        if not optimizers or optimizers - _FUSABLE or job.optimizer == "8bit":
-            self._values["optimizer"] = [job.optimizer]
-        if not self._knows_memory:
-            self._values["checkpointing"] = [job.checkpointing]
+        for name in self._values:
+            own = _MOVES.get((name, getattr(job, name)))
+            if (own and own.changes_arithmetic) or not FEATURES[name].can_change(trace):
+                self._values[name] = [getattr(job, name)]
 
     def recipes(self, given: Mapping[str, Any], linked: bool, resize: bool = True) -> list[Recipe]:
         """All that agree with what is `given`.
@@ -148,16 +130,18 @@ class Space:
             sizes = (n for n in values["tensor_parallel"] if gpus % (nodes * n) == 0 and linked)
             values["tensor_parallel"] = sorted({1, *sizes})
         found = []
-        for compiled, optimizer, sharing, checkpointing, strategy in product(*values.values()):
-            ranks = max(gpus // sharing, 1)
-            strategy = "ddp" if ranks == 1 and "strategy" not in given else strategy
-            for batch in self._batches(given, ranks, resize):
-                found.append(Recipe(compiled, optimizer, sharing, checkpointing, *batch, strategy))
+        for combination in product(*values.values()):
+            chosen = dict(zip(values, combination, strict=True))
+            ranks = max(gpus // chosen["tensor_parallel"], 1)
+            if ranks == 1 and "strategy" not in given:
+                chosen["strategy"] = "ddp"
+            for size, count in self._batches(given, ranks, resize):
+                found.append(Recipe(**chosen, batch_size=size, accumulation=count))
         found = list(dict.fromkeys(found))
         return [recipe for recipe in found if _is_practical(recipe, gpus, nodes)] or found
 
-    def is_fine(self, recipe: Recipe) -> bool:
-        """Whether it only refines the recipes that matter most, with all speed-ups switched on."""
+    def is_refinement(self, recipe: Recipe) -> bool:
+        """True for a secondary recipe, which is skipped for a GPU that is already beaten."""
         values, job = self._values, self.job
         return (
             (recipe.compile is not True and True in values["compile"])
@@ -186,7 +170,7 @@ class Space:
             divisors = {d for n in small if samples % n == 0 for d in (n, samples // n)}
             last = math.inf
             for size in sorted((d for d in divisors if d <= most), reverse=True):
-                if size * self._batch_spacing <= last or size in (1, job.batch_size):
+                if size * _BATCH_SPACING <= last or size in (1, job.batch_size):
                     yield size, samples // size
                     last = size
 

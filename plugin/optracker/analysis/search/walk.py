@@ -14,6 +14,7 @@ from optracker.errors import OpTrackerError
 from optracker.prediction import Prediction, predict
 from optracker.prediction.timing.hardware import attention_backends
 from optracker.trace import Trace
+from optracker.trace.collector import collector_paused
 
 T = TypeVar("T")
 Progress = Callable[[Sequence[T]], Iterable[T]]
@@ -51,6 +52,7 @@ def score(recipe: Recipe, job: Recipe, step: Prediction, margin: float = MARGIN)
     return step.fed_step_ms / recipe.global_batch(gpus) * (1 + margin) ** effort
 
 
+@collector_paused()
 def best_recipes(
     trace: Trace,
     choices: Iterable[Choice],
@@ -142,11 +144,11 @@ class _Walk:
 
     def _visit(self, recipe: Recipe, cells: Sequence[_Cell]) -> None:
         job, gpus = self._space.job, cells[0].choice.what_if["gpus"]
-        samples, is_fine = recipe.global_batch(gpus), self._space.is_fine(recipe)
+        samples, refines = recipe.global_batch(gpus), self._space.is_refinement(recipe)
         weight = (1 + self._margin) ** recipe.effort(job, gpus)
         for cell in cells:
             least_ms, to_beat_ms = cell.time.least_ms(recipe, gpus), cell.score * samples / weight
-            if least_ms >= to_beat_ms or (is_fine and self._is_beaten(cell, least_ms / samples)):
+            if least_ms >= to_beat_ms or (refines and self._is_beaten(cell, least_ms / samples)):
                 continue
             if cell.memory.least_bytes(recipe, gpus) > cell.choice.device.memory_gib * units.GIB:
                 continue

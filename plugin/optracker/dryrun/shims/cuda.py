@@ -10,19 +10,12 @@ from torch.nn.parameter import UninitializedTensorMixin, is_lazy  # type: ignore
 from torch.utils._device import DeviceContext, _device_constructors
 
 from optracker.capture.fake.tensor import contiguous, hollow
+from optracker.devices.builtin import traits_of
 from optracker.dryrun.callers import asked_by_script, asked_for_script
 from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.registry import shim
 
-_CAPABILITIES = {
-    "pascal": (6, 0),
-    "volta": (7, 0),
-    "turing": (7, 5),
-    "ampere": (8, 0),
-    "ada": (8, 9),
-    "blackwell": (10, 0),
-}
 _HOUSEKEEPING = """
     set_device set_device_index empty_cache reset_peak_memory_stats reset_max_memory_allocated
     reset_accumulated_memory_stats set_per_process_memory_fraction ipc_collect set_stream
@@ -121,7 +114,7 @@ def _attention_backends(_torch: Any, patches: Patches, intent: Intent) -> None:
 def _machine(_torch: Any, patches: Patches, intent: Intent) -> None:
     gpu = intent.settings.main_device()
     memory_bytes = int(gpu.memory_gib * 2**30)
-    major, minor = _CAPABILITIES.get(gpu.architecture, (9, 0))
+    major, minor = traits_of(gpu).capabilities[0]
     properties = SimpleNamespace(
         name=gpu.name,
         major=major,

@@ -20,6 +20,7 @@ from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.registry import shim
 from optracker.errors import OpTrackerError
+from optracker.loops.batches import loader_sizes
 
 SURVEY_S = 2.0
 _MOST_BATCHES = 200
@@ -39,6 +40,7 @@ class Feed:
 
     def __init__(self, loader: DataLoader[Any], batches: Iterator[Any], mode: FakeMode) -> None:
         self.workers: int = loader.num_workers
+        self.batch_sizes = list(loader_sizes(loader))
         self.gives_largest = self.is_open = False
         self.latest: Any = None
         self._mode = mode

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -37,14 +38,9 @@ _GROUPED_DIGITS = re.compile(
 def compose_config(
     overrides: Sequence[str], config_dir: str | os.PathLike[str] | None = None
 ) -> DictConfig:
-    with hydra_session():
-        return composed(completed(overrides, config_dir))
-
-
-def composed(overrides: list[str]) -> DictConfig:
-    """Inside a `hydra_session`."""
     try:
-        config = compose(CONFIG_NAME, overrides)
+        with hydra_session():
+            config = compose(CONFIG_NAME, completed(overrides, config_dir))
     except UnicodeDecodeError as error:
         raise OpTrackerError(f"A config file is not UTF-8 ({error}). Save it as UTF-8.") from None
     # Another key may refer to a secret, and then holds it under an innocent name.
@@ -53,11 +49,11 @@ def composed(overrides: list[str]) -> DictConfig:
 
 
 @contextmanager
-def hydra_session() -> Iterator[None]:
+def hydra_session() -> Iterator[Any]:
     """Hydra, set up on our configs, with its complaints turned into ours."""
     try:
         with initialize_config_dir(str(config_folder()), job_name="train", version_base="1.3"):
-            yield
+            yield GlobalHydra.instance().hydra
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise OpTrackerError(_explanation(error)) from None
 

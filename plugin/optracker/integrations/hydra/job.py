@@ -9,7 +9,7 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
@@ -18,9 +18,9 @@ from omegaconf import DictConfig
 
 from optracker.analysis import assess
 from optracker.errors import OpTrackerError, forgiving, warn
-from optracker.errors.redaction import redact, redact_override
 from optracker.integrations.hydra.configs import PARENTS_OVERRIDES, destination_of, plain
 from optracker.integrations.hydra.logger import impatient_logger
+from optracker.integrations.hydra.sweep import JobResult, job_name
 from optracker.integrations.hydra.workload import Workload
 from optracker.integrations.lightning.callback import OpTrackerCallback
 from optracker.integrations.lightning.packages import installed_packages, package_of
@@ -32,12 +32,6 @@ from optracker.settings import Settings
 _OPEN_LIMIT_S = 4.0  # for a call. With the upload's limit, a dead server costs a job under 15 s
 
 
-class JobResult(NamedTuple):
-    job: Job
-    run: LoggedRun | None = None
-    status: int = 0
-
-
 class _JobCallback(OpTrackerCallback):
     """Knows where the job's run belongs, also when that run could not be opened."""
 
@@ -47,18 +41,16 @@ class _JobCallback(OpTrackerCallback):
         return self.destination
 
 
-def job_name(config: DictConfig, swept_keys: Collection[str]) -> str:
+def name_of(config: DictConfig, swept_keys: Collection[str]) -> str:
     """The model's name, or the chosen one, and the values that differ from job to job."""
     hydra = HydraConfig.get()
     model = hydra.runtime.choices.get("model", "own")
     if model == "own":
         model = str(config.model.get("_target_", model)).rpartition(".")[2]
     chosen = plain(config, "logger").get("run_name")
-    overrides = (override.lstrip("+") for override in hydra.overrides.task)
     keys = {*swept_keys, *(key.lstrip("+") for key in hydra.sweeper.get("params") or ())}
     keys -= {"logger.run_name"} if chosen else {"model", "model._target_"}
-    swept = [redact_override(o) for o in overrides if o.partition("=")[0] in keys]
-    return " ".join([redact(str(chosen or model)), *(o.removeprefix("optracker.") for o in swept)])
+    return job_name(chosen or model, hydra.overrides.task, keys)
 
 
 def run_job(config: DictConfig, name: str) -> JobResult:

@@ -10,7 +10,7 @@ import torch
 
 from optracker.analysis import assess
 from optracker.capture.observers import Observer, ObserverStack
-from optracker.devices import Device
+from optracker.declarations import documented, takes
 from optracker.errors import OpTrackerError, forgiving
 from optracker.integrations import signal_watch
 from optracker.integrations.folders import hydra_overrides
@@ -24,10 +24,9 @@ from optracker.integrations.mlflow.runs import Destination
 from optracker.integrations.publishing import Publisher, deferred_for_end
 from optracker.loops.lightning_source import LightningSource
 from optracker.prediction import Prediction, check_options
-from optracker.settings import OVERRIDES_VARIABLE, Settings
+from optracker.settings import OVERRIDES_VARIABLE, SETTINGS, Settings
 from optracker.signals import deferred
 from optracker.trace import Trace
-from optracker.what_ifs import takes_what_ifs
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as LightningCallback
@@ -52,59 +51,20 @@ class OpTrackerCallback(LightningCallback):
     assumed to stand for the rest of the run.
 
     Args:
-        steps: The optimizer iterations to track, from 0 in each `fit`. By default 5, 6 and 7,
-            or the last of a shorter run, and a few more where batches vary in size.
-        every_n_steps: Track every n-th step instead.
-        sample_probability: Track each step with this probability instead.
-        device: The GPU that the run is about: a name or a device file. "auto" is the one in use,
-            else an H100.
-        targets: The other GPUs to predict.
-        metrics: Any of flops, bytes, intensity and rates. By default all.
-        metrics_threshold_ms: Operators no longer than this are listed without metrics.
-        blacklist: Glob patterns under "ops" and "modules" that stay out of the listings.
-        observers: Told of each call of a tracked step.
-        output_dir: Where the files go. By default a new folder in ./optracker_runs.
-        enabled: False switches everything off.
-        interconnect_gb_per_s: The bandwidth between a node's GPUs, in place of the catalogue's.
-        network_gb_per_s: The bandwidth out of a node, in place of the catalogue's.
-        total_steps: The length of the whole run, in place of the Trainer's.
-        prices: US dollars per GPU-hour, by GPU.
-        cloud: Price the run on this provider's instances.
-        spot: Use spot prices, where they are known.
-        rank_by: Recommend the GPU with the lowest cost, or time.
-        deadline_hours: Recommend only a GPU that finishes within this.
-        budget_usd: Recommend only a GPU that costs at most this.
-        what_ifs: Those of `predict`, such as `precision` or `gpus`.
+        observers: Each is told of every call in a tracked step.
     """
 
-    @takes_what_ifs
+    __doc__ = f"{(__doc__ or '').rstrip()}\n{documented(SETTINGS)}"
+
+    @takes(SETTINGS)
     def __init__(
         self,
         steps: int | Sequence[int] | None = None,
         *,
-        every_n_steps: int | None = None,
-        sample_probability: float | None = None,
-        device: str | os.PathLike[str] | Device = "auto",
-        targets: Sequence[str | int | os.PathLike[str] | Device] | str | None = None,
-        metrics: Sequence[str] | str | None = None,
-        metrics_threshold_ms: float = 0.0,
-        blacklist: Mapping[str, Sequence[str] | str] | None = None,
         observers: Sequence[Observer] = (),
-        output_dir: str | os.PathLike[str] | None = None,
-        enabled: bool = True,
-        interconnect_gb_per_s: float | None = None,
-        network_gb_per_s: float | None = None,
-        total_steps: int | None = None,
-        prices: Mapping[str, float] | None = None,
-        cloud: str | None = None,
-        spot: bool = False,
-        rank_by: str = "cost",
-        deadline_hours: float | None = None,
-        budget_usd: float | None = None,
-        **what_ifs: Any,
+        **settings: Any,
     ) -> None:
-        own = {name: value for name, value in locals().items() if name in Settings.names()}
-        self._coded = Settings(**own, **what_ifs)
+        self._coded = Settings(steps=steps, **settings)  # type: ignore[arg-type]
         _check_what_ifs(self._coded)
         self._observers = tuple(observers) if isinstance(observers, Iterable) else (observers,)
         ObserverStack(self._observers)  # checks them
@@ -115,7 +75,7 @@ class OpTrackerCallback(LightningCallback):
 
     @property
     def trace(self) -> Trace | None:
-        """That of this `fit`, once it has a first answer, or of the last. Else None."""
+        """The trace of this `fit`, once it has a first answer, or of the last one. Else None."""
         if (parcel := self._handover.receive()) is not None:
             self._fit = Fit(self._coded.with_overrides(parcel.overrides), trace=parcel.trace)
         return self._fit.trace

@@ -8,6 +8,7 @@ from optracker.prediction.anchor.origin import MOST_UNSEEN, has_kernels, has_sha
 from optracker.prediction.anchor.scaling import Anchored
 from optracker.prediction.options import Options
 from optracker.trace import Step, Trace
+from optracker.trace.caching import computed_once
 
 _NOTABLE_SHARE = 0.01
 _NOTABLE_STALL = 0.1
@@ -34,14 +35,18 @@ def unanchored_notes(trace: Trace, *, asked: bool) -> list[str]:
     notes = [f"The prediction is from shapes alone: {obstacle}."] if obstacle and asked else []
     if unseen >= _NOTABLE_SHARE:
         notes.append(f"{left_out}. It is left out, and the range is wider.")
-    operations = [op for step in trace.records for op in step.operations]
-    blind = {op.name for op in operations if "_foreach_" in op.name and not any(op.inputs[:1])}
-    if blind:
+    if blind := _foreach_without_tensors(trace):
         notes.append(
             f"The profiler's export dropped the tensors of {len(blind)} foreach operator(s), "
             "so their time is left out."
         )
     return notes
+
+
+@computed_once
+def _foreach_without_tensors(trace: Trace) -> set[str]:
+    operations = (op for step in trace.records for op in step.operations)
+    return {op.name for op in operations if "_foreach_" in op.name and not any(op.inputs[:1])}
 
 
 def unanchored_spread(trace: Trace) -> float:

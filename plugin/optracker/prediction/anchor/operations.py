@@ -8,8 +8,8 @@ from optracker.devices import Device
 from optracker.prediction.anchor.names import is_product
 from optracker.prediction.anchor.roles import COLLECTIVES, Role
 from optracker.prediction.anchor.waves import scale_by_waves
-from optracker.prediction.modelled import Timed
-from optracker.prediction.replay import Task
+from optracker.prediction.simulate.modelled import Timed
+from optracker.prediction.simulate.replay import Task
 from optracker.prediction.timing.hardware import is_amd
 from optracker.trace import Kernel, Operation, Step
 

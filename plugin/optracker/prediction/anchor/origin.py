@@ -1,12 +1,13 @@
 """The GPU whose measured kernels a prediction starts from, and whether it can do without them."""
 
 from collections import defaultdict
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from optracker.devices import Device, find_device
 from optracker.devices.unlisted import described_device
 from optracker.prediction.anchor.roles import COLLECTIVES, Role, trace_roles
 from optracker.trace import Trace
+from optracker.trace.caching import computed_once
 
 MOST_UNSEEN = 0.2  # of the kernels' time: with more than this, shapes do not describe a step
 _SAME_SMS = 0.1
@@ -19,36 +20,33 @@ class Origin(NamedTuple):
     is_described: bool = False
 
 
+@computed_once
 def has_shapes(trace: Trace) -> bool:
-    if "has shapes" not in trace.derived:
-        calls = (c for step in trace.records for op in step.operations for c in op.call.walk())
-        trace.derived["has shapes"] = trace.facts.origin != "imported" or any(
-            c.inputs for c in calls
-        )
-    return bool(trace.derived["has shapes"])
+    calls = (c for step in trace.records for op in step.operations for c in op.call.walk())
+    return trace.facts.origin != "imported" or any(call.inputs for call in calls)
 
 
+@computed_once
 def has_kernels(trace: Trace) -> bool:
     return any(
         k.duration_us for step in trace.records for op in step.operations for k in op.kernels
     )
 
 
+@computed_once
 def unseen_shares(trace: Trace) -> dict[str, float]:
     """By operation, the share of the measured computing that no shapes stand for."""
     if trace.facts.hardware == "cpu":
         return {}
-    if "unseen" not in trace.derived:
-        unseen_us: dict[str, float] = defaultdict(float)
-        total_us = 0.0
-        for step, roles in zip(trace.records, trace_roles(trace), strict=True):
-            for op, own in zip(step.operations, roles, strict=True):
-                for kernel, role in zip(op.kernels, own, strict=True):
-                    total_us += kernel.duration_us * (role not in COLLECTIVES)
-                    if role is Role.UNSEEN and kernel.duration_us:
-                        unseen_us[op.name] += kernel.duration_us
-        trace.derived["unseen"] = {name: us / total_us for name, us in unseen_us.items()}
-    return cast(dict[str, float], trace.derived["unseen"])
+    unseen_us: dict[str, float] = defaultdict(float)
+    total_us = 0.0
+    for step, roles in zip(trace.records, trace_roles(trace), strict=True):
+        for op, own in zip(step.operations, roles, strict=True):
+            for kernel, role in zip(op.kernels, own, strict=True):
+                total_us += kernel.duration_us * (role not in COLLECTIVES)
+                if role is Role.UNSEEN and kernel.duration_us:
+                    unseen_us[op.name] += kernel.duration_us
+    return {name: us / total_us for name, us in unseen_us.items()}
 
 
 def find_origin(trace: Trace, target: Device, *, asked: bool) -> Origin | None:

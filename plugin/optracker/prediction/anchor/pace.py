@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from optracker.prediction.anchor.timeline import Pace, Timeline
 from optracker.prediction.data import loading
-from optracker.prediction.replay import replay
+from optracker.prediction.simulate.replay import Replay
 from optracker.trace import Trace
 
 _USUAL_HOST = 0.5  # the profiler about doubles the host's work: see docs/overhead.md
@@ -27,7 +27,7 @@ def find_pace(trace: Trace, timelines: Sequence[Timeline]) -> Pace:
 
     def step_ms(pace: Pace) -> float:
         return sum(
-            weight * replay(line.tasks(ms, {}, pace), line.transfers(ms), wait_ms)
+            weight * Replay(line.tasks(ms, {}, pace), line.transfers(ms)).time_ms(wait_ms)
             for line, ms, weight in zip(timelines, measured_ms, weights, strict=True)
         ) / sum(weights)
 

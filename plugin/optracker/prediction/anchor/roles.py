@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from enum import Enum, auto
 from operator import attrgetter
-from typing import cast
 
 from optracker.costs import count
 from optracker.costs.registry import UNKNOWN
 from optracker.prediction.anchor.names import is_collective, is_product
 from optracker.trace import Call, Kernel, Operation, Range, Step, Trace
+from optracker.trace.caching import computed_once
 
 _COMMUNICATES = re.compile(r"[nr]ccl:|_?c10d|record_param_comms|\w+::all_(reduce|gather)")
 _KIND = re.compile(
@@ -35,11 +35,10 @@ COLLECTIVES = (Role.REPLICAS, Role.SHARDS, Role.EXCHANGE)
 _ROLE_OF_KIND = {"replicas": Role.REPLICAS, "shards": Role.SHARDS, "other": Role.EXCHANGE}
 
 
+@computed_once
 def trace_roles(trace: Trace) -> list[list[list[Role]]]:
-    """By step, operation and kernel."""
-    if "roles" not in trace.derived:
-        trace.derived["roles"] = [step_roles(step) for step in trace.records]
-    return cast(list[list[list[Role]]], trace.derived["roles"])
+    """Each kernel's role, by step and operation."""
+    return [step_roles(step) for step in trace.records]
 
 
 def step_roles(step: Step) -> list[list[Role]]:

@@ -1,4 +1,4 @@
-"""Stage 4: scaling the times that a trace measured on one GPU to another.
+"""Scaling the times that a trace measured on one GPU to another.
 
 Each operation's kernels are scaled by the model's ratio between the target, under the options
 asked for, and the origin as recorded. What the model gets wrong on both cancels.
@@ -7,7 +7,6 @@ asked for, and the origin as recorded. What the model gets wrong on both cancels
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 from optracker.devices import Device
 from optracker.parsing import PRECISIONS
@@ -16,19 +15,23 @@ from optracker.prediction.anchor.origin import Origin, has_shapes
 from optracker.prediction.anchor.pace import find_pace
 from optracker.prediction.anchor.roles import Role, trace_roles
 from optracker.prediction.anchor.timeline import Pace, Timeline
-from optracker.prediction.modelled import Entry, Timed, TimedStep
-from optracker.prediction.options import Options, recorded_options
-from optracker.prediction.replay import Task, Transfer
+from optracker.prediction.features import FEATURES
+from optracker.prediction.graph.unfold import unfolded_operations
+from optracker.prediction.options import Options
+from optracker.prediction.resolving import recorded_options
+from optracker.prediction.simulate.modelled import Entry, Timed, TimedStep
+from optracker.prediction.simulate.replay import Replay, Task, Transfer
+from optracker.prediction.simulate.totals import Totals, shares
 from optracker.prediction.timing.hardware import is_amd
-from optracker.prediction.totals import Totals, shares
 from optracker.trace import Trace
+from optracker.trace.caching import computed_once
 
 # Half-widths of the 80% range, as logarithms. Judged from the few traces there are.
 _REPEAT_SPREAD = math.log(1.03)
 _WAVES_SPREAD = math.log(1.5)
 _VENDOR_SPREAD = math.log(1.4)
 _DESCRIBED_SPREAD = math.log(1.4)
-_REORDERING = ("accumulation", "checkpointing", "compile", "optimizer", "tensor_parallel")
+_REORDERING = [name for name, feature in FEATURES.items() if feature.reorders]
 
 
 @dataclass
@@ -112,9 +115,11 @@ def anchor_steps(
             transfers.sort(key=lambda transfer: transfer.after)
         else:
             host_ms = sum(task.host_ms for task in timeline.tasks(scaler.kernels_ms, {}, pace))
-            host = host_ms / (sum(task.host_ms for task in on_origin.tasks) or 1)
-            tasks, transfers = _in_modelled_order(on_target, operations, host), on_target.transfers
-        result.steps.append(TimedStep(step, on_target.graph, tasks, transfers, entries, operations))
+            host = host_ms / (on_origin.replay.host_ms or 1)
+            tasks = _in_modelled_order(on_target, operations, host)
+            transfers = list(on_target.replay.transfers)
+        replay = Replay(tasks, transfers)
+        result.steps.append(TimedStep(step, on_target.graph, replay, entries, operations))
     return result
 
 
@@ -143,13 +148,12 @@ def changes_nothing(trace: Trace, options: Options) -> bool:
 
 def _among(step: TimedStep, task_of: list[int]) -> list[Transfer]:
     """The modelled collectives, placed among the tasks of a measured step by their operations."""
-    nodes = step.graph.nodes
+    ops = unfolded_operations(step.graph)
     return [
         transfer._replace(
-            after=task_of[nodes[transfer.after].op],
-            before=task_of[nodes[transfer.before - 1].op] + 1,
+            after=task_of[ops[transfer.after]], before=task_of[ops[transfer.before - 1]] + 1
         )
-        for transfer in step.transfers
+        for transfer in step.replay.transfers
     ]
 
 
@@ -157,19 +161,18 @@ def _in_modelled_order(step: TimedStep, anchored: list[Timed], host: float) -> l
     """Where a what-if moves kernels about, only each operation's measured pace carries over."""
     left_ms = [timed.task.device_ms for timed in anchored]
     tasks = []
-    for node, (host_ms, device_ms, syncs) in zip(step.graph.nodes, step.tasks, strict=True):
-        if modelled_ms := step.operations[node.op].task.device_ms:
-            device_ms *= anchored[node.op].task.device_ms / modelled_ms
+    ops = unfolded_operations(step.graph)
+    for op, (host_ms, device_ms, syncs) in zip(ops, step.replay.tasks, strict=True):
+        if modelled_ms := step.operations[op].task.device_ms:
+            device_ms *= anchored[op].task.device_ms / modelled_ms
         else:
-            device_ms, left_ms[node.op] = left_ms[node.op], 0.0
+            device_ms, left_ms[op] = left_ms[op], 0.0
         tasks.append(Task(host * host_ms, device_ms, syncs))
     return tasks
 
 
+@computed_once
 def _timelines(trace: Trace) -> tuple[list[Timeline], Pace]:
-    """Worked out once for a trace, since a plan predicts it hundreds of times."""
-    if "timelines" not in trace.derived:
-        steps = zip(trace.records, trace_roles(trace), strict=True)
-        timelines = [Timeline(step, roles, trace.facts) for step, roles in steps]
-        trace.derived["timelines"] = timelines, find_pace(trace, timelines)
-    return cast(tuple[list[Timeline], Pace], trace.derived["timelines"])
+    steps = zip(trace.records, trace_roles(trace), strict=True)
+    timelines = [Timeline(step, roles, trace.facts) for step, roles in steps]
+    return timelines, find_pace(trace, timelines)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from optracker.prediction.anchor.names import is_collective as is_collective
 from optracker.prediction.anchor.roles import COLLECTIVES, Role
-from optracker.prediction.replay import Task, Transfer
+from optracker.prediction.simulate.replay import Task, Transfer
 from optracker.trace import Kernel, RunFacts, Step, Wait
 
 _DATA_RANGE = "enumerate(DataLoader)"
@@ -136,7 +136,7 @@ def _without_ours(
 ) -> list[Wait]:
     """The tracker syncs after the last launch, to collect the kernels. A plain step does not.
 
-    The first release also synced twice in a row wherever it paused between accumulated batches.
+    Two syncs in a row between accumulated batches are the tracker's too: it paused there.
     """
     launched_us = sorted(launch.launch_us for launch in launches)
     inside = _containing(step, syncs)

@@ -9,9 +9,9 @@ import math
 
 from optracker.costs.work import Matmul, Work, streaming
 from optracker.devices import Device
+from optracker.devices.builtin import traits_of
 from optracker.prediction.anchor import names
 from optracker.prediction.timing import coefficients
-from optracker.prediction.timing.hardware import lineage
 from optracker.prediction.timing.kernels import time_kernel
 from optracker.prediction.timing.terms import target_of
 from optracker.trace import Kernel
@@ -20,20 +20,6 @@ _FLOOR_US = 2.0  # starting and draining a kernel takes about as long everywhere
 _REGISTERS_PER_SM = 65536
 _BLOCKS_PER_SM = 32
 _MEMORY_SHARE = 0.85  # of a full wave of a kernel that is no matrix product; judged
-# Resident threads and KiB of shared memory per SM, from the CUDA programming guide's table of
-# compute capabilities and AMD's CDNA white papers.
-_SM_LIMITS = {
-    "pascal": (2048, 64),
-    "volta": (2048, 96),
-    "turing": (1024, 64),
-    "ampere": (2048, 164),
-    "ampere-rtx": (1536, 100),
-    "ada": (1536, 100),
-    "hopper": (2048, 228),
-    "blackwell": (2048, 228),
-    "blackwell-rtx": (1536, 100),
-}
-_OTHER_SM_LIMITS = (2048, 64)
 
 _WIDER = {"float8": "float16", "bfloat16": "float16"}
 _SIDE = 8192
@@ -75,7 +61,7 @@ def _reference_ms(device: Device, number_format: str | None) -> float:
 
 
 def _wave_size(kernel: Kernel, device: Device) -> int:
-    most_threads, shared_kib = _SM_LIMITS.get(lineage(device), _OTHER_SM_LIMITS)
+    most_threads, shared_kib = traits_of(device).sm_limits
     threads = max(math.prod(kernel.block or ()), 1)
     per_sm = min(
         _BLOCKS_PER_SM,

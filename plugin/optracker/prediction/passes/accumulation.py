@@ -2,10 +2,53 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from optracker.costs.work import streaming
 from optracker.errors import OpTrackerError
+from optracker.prediction.feature import TRACK_AGAIN, Feature, Move, Rewrite
 from optracker.prediction.graph import ACCUMULATE_GRAD, UNKNOWN, Action, Draft, Graph, Node
+from optracker.prediction.options import Options
+from optracker.prediction.result import Prediction
+from optracker.trace import Trace
+
+
+class Accumulation(Feature):
+    name = "accumulation"
+    reorders = True
+    moves = (Move(1),)
+
+    def check_trace(self, trace: Trace, options: Options, recorded: Options) -> None:
+        if recorded.accumulation > 1 and trace.facts.coarse_dataflow:
+            raise OpTrackerError(
+                f"accumulation={options.accumulation} needs more dataflow than optracker 0.1 "
+                f"recorded. {TRACK_AGAIN} again."
+            )
+        if all(op.phase != "backward" for op in trace.operations):
+            raise OpTrackerError(
+                "accumulation needs a training step. For inference, set batch_size."
+            )
+
+    def recorded(self, trace: Trace) -> dict[str, Any]:
+        batches = (op.batch or 0 for step in trace.records for op in step.operations)
+        return {self.name: trace.facts.accumulation or 1 + max(batches, default=0)}
+
+    def undo(self, step: Rewrite) -> None:
+        if step.trains and step.changes(self.name) and step.recorded.accumulation > 1:
+            step.apply(first_batch)
+
+    def apply(self, step: Rewrite) -> None:
+        if step.trains and step.changes(self.name) and step.options.accumulation > 1:
+            step.apply(accumulate, step.options.accumulation)
+
+    def advice(self, move: Move, step: Prediction) -> str | None:
+        if not (step.options.batch_size and step.fits and step.bound_by == "host"):
+            return None
+        size = self.what_ifs(move, step.options)["batch_size"]
+        return f"One batch of {size} in place of accumulation"
+
+    def what_ifs(self, move: Move, options: Options) -> dict[str, Any]:
+        return {self.name: 1, "batch_size": (options.batch_size or 1) * options.accumulation}
 
 
 def first_batch(graph: Graph) -> Graph:

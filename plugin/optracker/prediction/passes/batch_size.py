@@ -4,25 +4,55 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from optracker.costs import Work
-from optracker.costs.arguments import integers
 from optracker.costs.work import Matmul
 from optracker.errors import OpTrackerError
+from optracker.prediction.feature import TRACK_AGAIN, Feature, Rewrite
 from optracker.prediction.graph import UNKNOWN, Action, Draft, Graph, Node
-from optracker.prediction.passes.parallel.collectives import accumulates
+from optracker.prediction.graph.axes import name_axes, values_with
+from optracker.prediction.options import Options
 from optracker.prediction.passes.resizing import resized
+from optracker.trace import Trace
 
 _NOTABLE_SHARE = 0.01
-_FACTORIES = ("aten::zeros", "aten::ones", "aten::full", "aten::rand", "aten::randn", "aten::empty")
+
+
+class BatchSize(Feature):
+    name = "batch_size"
+    needs = "dataflow"
+
+    def check_trace(self, trace: Trace, options: Options, recorded: Options) -> None:
+        if recorded.batch_size is None:
+            raise OpTrackerError(
+                "The trace does not tell which axis of its tensors is the batch, so batch_size "
+                f"cannot be changed. {TRACK_AGAIN}, with a DataLoader that has a batch_size."
+            )
+
+    def recorded(self, trace: Trace) -> dict[str, Any]:
+        return {self.name: trace.facts.batch_size or None}
+
+    def apply(self, step: Rewrite) -> None:
+        """Validation keeps its own batch."""
+        if step.changes(self.name) and (step.trains or not step.trace.validation):
+            ratio = (step.options.batch_size or 1) / (step.recorded.batch_size or 1)
+            step.apply(name_axes)
+            step.apply(change_batch_size, ratio)
+
+    def phrase(self, options: Options) -> str | None:
+        if not options.asked & {self.name, "accumulation"}:
+            return None
+        cycle = f" x {options.accumulation}" if options.accumulation > 1 else ""
+        size = options.batch_size
+        return f"batch {size}{cycle}" if size else f"accumulation {options.accumulation}"
 
 
 def change_batch_size(graph: Graph, ratio: float) -> Graph:
-    draft, batched = Draft(graph), batched_values(graph)
+    draft, batched = Draft(graph), values_with(graph, "batch")
     if not batched:
         raise OpTrackerError(
-            "batch_size needs to see the batch, and the trace shows none. Track the step with "
-            "OpTrackerCallback or a dry run."
+            f"batch_size needs to see the batch, and the trace shows none. {TRACK_AGAIN}."
         )
     for value in batched:
         draft.values[value] = graph.values[value].scaled(ratio)
@@ -32,9 +62,7 @@ def change_batch_size(graph: Graph, ratio: float) -> Graph:
             draft.nodes[at] = node.doing(
                 scaled(node.action, ratio, *fixed_sizes(graph, node, batched))
             )
-    old, new = (
-        sum(_product_flops(node.action) for node in each) for each in (graph.nodes, draft.nodes)
-    )
+    old, new = (_product_flops(graph, nodes) for nodes in (graph.nodes, draft.nodes))
     fixed = (ratio - new / old) / (ratio - 1) if old else 0.0
     if fixed < _NOTABLE_SHARE:
         return draft.finish(doubt=0.02)
@@ -42,46 +70,9 @@ def change_batch_size(graph: Graph, ratio: float) -> Graph:
     return draft.finish(note, doubt=min(abs(math.log(ratio * old / new)), 1.0))
 
 
-def _product_flops(action: Action) -> float:
-    return sum(work.flops for work in action.works if work.is_product) if action.works else 0.0
-
-
-def batched_values(graph: Graph) -> set[int]:
-    """The values that hold something for each sample."""
-    values = graph.values
-    batched = {
-        at for at, value in enumerate(values) if value.role == "input" and value.elements > 1
-    }
-    derived, origins = set(batched), set()
-    for node in graph.nodes:
-        if node.stage == "optimizer" or accumulates(node):
-            continue
-        if node.stage == "backward":
-            is_batched = node.origin in origins
-        else:
-            is_batched = not derived.isdisjoint(node.reads) or _makes_batch(graph, node)
-        if is_batched:
-            origins.add(node.origin)
-            derived.update(node.writes + node.updates)
-    batched = {
-        v for v in derived if values[v].role in ("activation", "input") and values[v].elements > 1
-    }
-    batched -= {at for at in batched if values[at].parameter is not None}
-    # Backward sums over the batch on its way to whatever forward used for all samples.
-    for node in (node for node in reversed(graph.nodes) if node.stage == "backward"):
-        results, is_shared = node.writes + node.updates, node.origin not in origins
-        if accumulates(node) or (is_shared and node.origin is not None and node.action.works):
-            batched.difference_update(node.reads)
-        elif results and batched.isdisjoint(results) and not node.action.has_product:
-            sizes = {values[value].elements for value in results}
-            batched.difference_update([v for v in node.reads if values[v].elements in sizes])
-    return batched - {UNKNOWN}
-
-
-def _makes_batch(graph: Graph, node: Node) -> bool:
-    """A mask or a first state, made from nothing with a row for each sample."""
-    call, size = node.action.call, graph.facts.batch_size
-    return call.name in _FACTORIES and size != 1 and integers(call, 0)[:1] == (size,)
+def _product_flops(graph: Graph, nodes: list[Node]) -> float:
+    works = ((work, node) for node in nodes for work in node.action.works)
+    return sum(work.flops * graph.copies_of(node) for work, node in works if work.is_product)
 
 
 def fixed_sizes(graph: Graph, node: Node, batched: set[int]) -> tuple[frozenset[float], ...]:

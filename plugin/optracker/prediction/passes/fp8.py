@@ -2,16 +2,57 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from optracker.costs.quantized import in_8_bits
 from optracker.costs.work import Matmul, Work, streaming
+from optracker.devices import Device
+from optracker.devices.builtin import traits_of
 from optracker.errors import OpTrackerError
+from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import Action, Draft, Graph, Node, Value
+from optracker.prediction.options import Options, called_names
 from optracker.prediction.passes.linears import find_linears, without_output_layer
-from optracker.trace import Call, dtype_bytes
+from optracker.prediction.result import Prediction
+from optracker.trace import Call, Trace, dtype_bytes
+from optracker.what_ifs import WhatIfs
 
 _FP8 = "float8_e4m3fn"
 _ALIGNMENT = 16  # of both sides of a weight
+
+
+class Fp8(Feature):
+    name = "fp8"
+    needs = "dataflow"
+    moves = (Move("tensorwise", changes_arithmetic=True),)
+
+    def check_device(self, asked: WhatIfs, device: Device) -> None:
+        if "float8" not in device.peak_tflops:
+            raise OpTrackerError(
+                f"{device.name} has no fp8. Leave fp8 unset, or take an L40S, H100 or newer."
+            )
+        if asked.fp8 == "mxfp8" and not traits_of(device).has_mxfp8:
+            raise OpTrackerError(
+                f"{device.name} has no mxfp8, which came with Blackwell. Use fp8=rowwise."
+            )
+
+    def recorded(self, trace: Trace) -> dict[str, Any]:
+        is_used = any(name.startswith("aten::_scaled_mm") for name in called_names(trace))
+        return {self.name: "tensorwise" if is_used else None}
+
+    def apply(self, step: Rewrite) -> None:
+        if step.options.fp8 and not step.recorded.fp8:
+            step.apply(use_fp8, step.options.fp8)
+
+    def phrase(self, options: Options) -> str | None:
+        return options.fp8 and f"{options.fp8} fp8"
+
+    def code(self, value: str) -> str:
+        return f"# Convert the linear layers but the last to {value} scaling with torchao."
+
+    def applies(self, move: Move, trace: Trace, step: Prediction) -> bool:
+        is_half = step.options.precision not in ("32-true", "64-true")
+        return is_half and "float8" in step.device.peak_tflops and not step.options.fp8
 
 
 def use_fp8(graph: Graph, scaling: str) -> Graph:
@@ -38,7 +79,7 @@ class _Converter:
 
     def convert(self, at: int) -> None:
         node, values = self.draft.nodes[at], self.draft.values
-        operands = sorted(set(node.reads), key=lambda value: -values[value].size_bytes)[:2]
+        operands = sorted(dict.fromkeys(node.reads), key=lambda v: -values[v].size_bytes)[:2]
         narrow = {value: self._narrowed(at, node, value) for value in operands}
         self.draft.nodes[at] = node._replace(
             action=self._product(node.action), reads=tuple(map(narrow.get, node.reads, node.reads))

@@ -24,14 +24,14 @@ def find_linears(graph: Graph) -> list[Linear]:
     found: dict[int | None, Linear] = {}
     for at in _matmuls(graph):
         node = graph.nodes[at]
-        if node.origin in found:
-            found[node.origin].products.append(at)
+        if node.forward_id in found:
+            found[node.forward_id].products.append(at)
         elif node.stage == "forward":
             weights = {v: p for v in node.reads if (p := graph.values[v].parameter) is not None}
             matrices = [v for v, p in weights.items() if len(graph.parameters[p].shape) > 1]
             sources = [value for value in node.reads if value not in weights]
             if len(matrices) == 1 and sources:
-                found[node.origin] = Linear([at], weights[matrices[0]], sources[0], matrices[0])
+                found[node.forward_id] = Linear([at], weights[matrices[0]], sources[0], matrices[0])
     return list(found.values())
 
 

@@ -5,19 +5,33 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optracker.costs import Work, count
 from optracker.costs.arguments import has_tensor, integer, tensor, tensor_list
 from optracker.costs.attention import SDPA
 from optracker.costs.registry import backward_of
+from optracker.prediction.feature import Feature, Rewrite
 from optracker.prediction.graph import Action, Draft, Graph, Node, Value
-from optracker.trace import Call, dtype_bytes
+from optracker.prediction.options import parse_version
+from optracker.trace import Call, Trace, dtype_bytes
 
 SUMS = ("aten::add", "aten::add_")  # with which autograd adds up the gradients of one tensor
 
 _LOSS = "aten::cross_entropy_loss"
 _ARGUMENTS_WITH_DEVICE = (6, 8)  # of the overloads of `to` that take one
+
+
+class TorchVersion(Feature):
+    """The version decides which operators are fused. `Libraries` and timing read it too."""
+
+    name = "torch_version"
+
+    def recorded(self, trace: Trace) -> dict[str, Any]:
+        return {self.name: parse_version(trace.facts.torch_version)}
+
+    def apply(self, step: Rewrite) -> None:
+        step.apply(make_native, step.options.has_torch(2, 9))
 
 
 class _Kept(NamedTuple):
@@ -42,28 +56,31 @@ def make_native(graph: Graph, fuses_rms_norm: bool) -> Graph:
     runs: dict[int | None, list[int]] = defaultdict(list)
     for at, node in enumerate(graph.nodes):
         if node.action.call.name in names and node.action.works and node.stage != "backward":
-            runs[node.origin].append(at)
+            runs[node.forward_id].append(at)
     nodes_of: dict[int | None, list[int]] = defaultdict(list)
     owners = {
-        v: origin for origin, ats in runs.items() for at in ats for v in graph.nodes[at].writes
+        v: forward_id
+        for forward_id, ats in runs.items()
+        for at in ats
+        for v in graph.nodes[at].writes
     }
     results = set()
     for at, node in enumerate(graph.nodes if runs else ()):
-        if node.origin in runs and node.stage == "backward":
-            nodes_of[node.origin].append(at)
-            owners |= dict.fromkeys(node.writes, node.origin)
+        if node.forward_id in runs and node.stage == "backward":
+            nodes_of[node.forward_id].append(at)
+            owners |= dict.fromkeys(node.writes, node.forward_id)
         for value in node.reads:
-            if value in owners and owners[value] != node.origin:
+            if value in owners and owners[value] != node.forward_id:
                 results.add(value)
-    for origin, positions in runs.items():
+    for forward_id, positions in runs.items():
         call = graph.nodes[positions[0]].action.call
         if call.name == _LOSS:
-            _split_loss(draft, positions, nodes_of[origin])
+            _split_loss(draft, positions, nodes_of[forward_id])
         elif call.name == "aten::rms_norm" and not fuses_rms_norm:
             for at in positions:
                 draft.nodes[at] = graph.nodes[at].doing(_in_pieces(graph.nodes[at].action))
         elif kept := _kept_by(call):
-            _fuse(draft, positions, nodes_of[origin], kept, results)
+            _fuse(draft, positions, nodes_of[forward_id], kept, results)
     if not graph.facts.hardware.startswith(("cuda", "rocm")):
         _upload_batch(draft)
     return draft.finish()
@@ -130,17 +147,17 @@ def _split_loss(draft: Draft, runs: list[int], backward: list[int]) -> None:
     for at in runs:
         node = draft.nodes[at]
         call = node.action.call
-        if node.origin is None or [c.name for c in call.children[:1]] != ["aten::log_softmax"]:
+        if node.forward_id is None or [c.name for c in call.children[:1]] != ["aten::log_softmax"]:
             return
         softmax = call.children[0]._replace(name="aten::_log_softmax")
         large = sorted(node.writes, key=lambda value: -draft.values[value].size_bytes)[:1]
         if softmax.children:
             softmax = softmax.children[-1]
-        own = ~node.origin
+        own = ~node.forward_id
         first = node.beside(
             replace(node.action, syncs=False).calling(softmax), node.reads[:1], large
         )
-        draft.before[at].append(first._replace(origin=own))
+        draft.before[at].append(first._replace(forward_id=own))
         rest = Call("aten::nll_loss", call.inputs, call.children[1:])
         draft.nodes[at] = node._replace(
             action=Action(rest, count(rest)),
@@ -149,7 +166,7 @@ def _split_loss(draft: Draft, runs: list[int], backward: list[int]) -> None:
         )
     for at in backward:
         if "log_softmax" in draft.nodes[at].action.call.name:
-            draft.nodes[at] = draft.nodes[at]._replace(origin=own)
+            draft.nodes[at] = draft.nodes[at]._replace(forward_id=own)
 
 
 def _upload_batch(draft: Draft) -> None:
@@ -162,7 +179,9 @@ def _upload_batch(draft: Draft) -> None:
             if draft.values[node.reads[0]].role == "input" and batch not in moved and spec.shape:
                 moved.add(batch)
                 copy = Work("transfer", spec.dtype, 0, spec.size_bytes, spec.numel)
-                draft.before[at].append(node.beside(Action.of("upload", copy), node.reads))
+                upload = node.beside(Action.of("upload", copy), node.reads, node.writes)
+                draft.before[at].append(upload)
+                draft.nodes[at] = node._replace(writes=())
 
 
 def _floats(elements: float, dtype: str) -> Value:

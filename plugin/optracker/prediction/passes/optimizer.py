@@ -3,21 +3,86 @@
 from collections import Counter
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from optracker.costs import Work
 from optracker.costs.optimizers import over_tensors, share_of_launch
 from optracker.costs.quantized import update_in_8_bits
 from optracker.costs.work import streaming
 from optracker.errors import OpTrackerError
+from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import Action, Draft, Graph, Node, Value
-from optracker.trace import Call, TensorSpec
+from optracker.prediction.options import Options, parse_version
+from optracker.prediction.result import Prediction
+from optracker.trace import Call, Optimizer, TensorSpec, Trace
 
 # A loop over parameters frees each result of these before the next. `foreach` holds them all.
 _HELD_BY_FOREACH = ("aten::sqrt", "aten::add")
 # Reads and writes in each kernel of an unfused update, without weight decay's.
 _PASSES = {"Adam": (3, 2, 4, 2, 2, 2, 4), "AdamW": (2, 3, 2, 4, 2, 2, 2, 4), "SGD": (2, 3, 3)}
+_WITHOUT_FOREACH = ("LBFGS", "SparseAdam", "Muon", "Adafactor")
 _SMALLEST_IN_8_BITS = 4096  # bitsandbytes leaves the state of smaller tensors in fp32
 _8_BIT_BYTES = 1 + 4 / 256  # with a scale for each block
+
+
+class OptimizerStyle(Feature):
+    name = "optimizer"
+    needs = "storages"
+    reorders = True
+    moves = (
+        Move("fused", "fused optimizer", "common", frees_memory=True),
+        Move("8bit", changes_arithmetic=True, frees_memory=True),
+    )
+
+    def can_change(self, trace: Trace) -> bool:
+        names = {each.name.rpartition(".")[2] for each in trace.facts.optimizers}
+        return super().can_change(trace) and bool(names) and names <= _PASSES.keys()
+
+    def recorded(self, trace: Trace) -> dict[str, Any]:
+        version = parse_version(trace.facts.torch_version)
+        return {self.name: style_on_gpu(trace, version is None or version >= (2, 0))}
+
+    def apply(self, step: Rewrite) -> None:
+        if not step.trains:
+            return
+        style, ran_as = step.options.optimizer, step.recorded.optimizer
+        is_loop = ran_as == "loop" or (ran_as in ("foreach", None) and not step.trace.ran_on_gpu)
+        if style in ("foreach", None) and is_loop and step.options.has_torch(2, 0):
+            step.apply(loop_to_foreach)
+        elif style != ran_as and not (style in ("loop", None) and is_loop):
+            step.apply(replace_update, style)
+
+    def phrase(self, options: Options) -> str | None:
+        return f"{options.optimizer} optimizer" if self.name in options.asked else None
+
+    def code(self, value: str) -> str:
+        if value == "8bit":
+            return "# In configure_optimizers, use bitsandbytes' 8-bit optimizer."
+        keyword = "foreach=False" if value == "loop" else f"{value}=True"
+        return f"# In configure_optimizers, give the optimizer {keyword}."
+
+    def applies(self, move: Move, trace: Trace, step: Prediction) -> bool:
+        if move.value == "8bit" and step.options.gpus == 1:  # it is there to need fewer GPUs
+            return False
+        return bool(trace.facts.optimizers) and step.options.optimizer not in (move.value, "8bit")
+
+    def advice(self, move: Move, step: Prediction) -> str | None:
+        return "A fused optimizer" if move.value == "fused" else None
+
+
+def style_on_gpu(trace: Trace, has_foreach: bool) -> str | None:
+    """How a GPU would run the job's optimizers. torch has `foreach` by default since 2.0."""
+
+    def style(optimizer: Optimizer) -> str:
+        if "8bit" in optimizer.name or optimizer.fused:
+            return "fused" if optimizer.fused else "8bit"
+        is_torchs = optimizer.name.startswith("torch.optim.")
+        by_default = has_foreach and is_torchs and not optimizer.name.endswith(_WITHOUT_FOREACH)
+        is_foreach = by_default if optimizer.foreach is None else optimizer.foreach
+        return "foreach" if is_foreach else "loop"
+
+    styles = set(map(style, trace.facts.optimizers))
+    return "loop" if len(styles) > 1 else next(iter(styles), None)
 
 
 def loop_to_foreach(graph: Graph) -> Graph:
@@ -35,7 +100,7 @@ def loop_to_foreach(graph: Graph) -> Graph:
         lasting = tuple([value for value in node.writes if graph.values[value].after])
         if lasting != node.writes:
             made_bytes = sum(graph.values[value].size_bytes for value in node.writes)
-            bytes_by_name[node.action.call.name] += round(made_bytes)
+            bytes_by_name[node.action.call.name] += round(made_bytes) * graph.copies_of(node)
         draft.nodes[at] = node._replace(action=in_list(node.action), writes=lasting)
     if bytes_by_name:
         held_bytes = sum(bytes_by_name[name] for name in _HELD_BY_FOREACH)
@@ -85,6 +150,7 @@ def replace_update(graph: Graph, style: str) -> Graph:
             "not show that. Track a step on one process, or one with that optimizer."
         )
     weights = [values[at] for at in reads if values[at].role == "parameter"]
+    weights = [weight for weight in weights for _ in range(weight.copies)]
     states = [
         at for at in reads if values[at].role == "optimizer_state" and values[at].elements > 1
     ]
@@ -92,9 +158,8 @@ def replace_update(graph: Graph, style: str) -> Graph:
         elements = values[at].size_bytes if values[at].dtype == "uint8" else values[at].elements
         size_bytes = elements * (_8_BIT_BYTES if elements >= _SMALLEST_IN_8_BITS else 4)
         draft.values[at] = values[at]._replace(size_bytes=size_bytes, dtype="uint8")
-    state_share = sum(draft.values[at].size_bytes for at in states) / sum(
-        w.size_bytes for w in weights
-    )
+    state_bytes = sum(draft.values[at].size_bytes * values[at].copies for at in states)
+    state_share = state_bytes / sum(weight.size_bytes for weight in weights)
     passes = _PASSES[names.pop()] if states else (3,)
     node = graph.nodes[last]
     for action, scratch in _update(style, weights, passes, state_share):

@@ -1,310 +1,147 @@
-"""Following dtypes through the dataflow, as CUDA would under another precision."""
+"""The what-ifs `precision` and `tf32`. dtypes.py follows a precision through the dataflow."""
 
-from collections import defaultdict
-from dataclasses import replace
+import math
+from collections import Counter
 from functools import cache
-from typing import NamedTuple
+from typing import Any
 
 from optracker.costs.arguments import FLOATS
-from optracker.costs.copies import copy, laid_out
-from optracker.prediction.graph import AUTOCAST, UNKNOWN, Action, Draft, Graph, Node, Value
-from optracker.prediction.passes.autocast import CASTS, Retyped, Rules, in_dtype, retype, widens
-from optracker.prediction.passes.native import SUMS
-from optracker.trace import Call, TensorSpec, dtype_bytes, tensors_in
+from optracker.devices import Device
+from optracker.errors import OpTrackerError
+from optracker.parsing import PRECISIONS
+from optracker.prediction.feature import Feature, Move, Rewrite
+from optracker.prediction.graph import Draft, Graph
+from optracker.prediction.options import Options
+from optracker.prediction.passes.autocast import Rules
+from optracker.prediction.passes.compiler.compiled import add_unseen_kernels, ran_compiled
+from optracker.prediction.passes.dtypes import action_in_dtype, change_precision
+from optracker.prediction.passes.grad_scaler import set_grad_scaler
+from optracker.prediction.passes.parallel.layout import gather_dtype, recorded_shards
+from optracker.prediction.passes.reruns import without_aborted
+from optracker.prediction.result import Prediction
+from optracker.prediction.timing.hardware import HALVES
+from optracker.trace import Trace
+from optracker.trace.caching import computed_once
+from optracker.what_ifs import WhatIfs
+
+_BY_DTYPES = {dtypes: name for name, dtypes in PRECISIONS.items()}
+_NOTABLE_FP32_SHARE = 0.05
 
 
-class _Owed(NamedTuple):
-    """An input whose gradient is computed in `dtype`, and must be cast to the input's own."""
+class Precision(Feature):
+    name = "precision"
+    moves = tuple(
+        Move(value, changes_arithmetic=True, frees_memory=True)
+        for value in ("bf16-mixed", "16-mixed", "bf16-true")
+    )
 
-    source: TensorSpec
-    dtype: str
-    value: int
+    def check_device(self, asked: WhatIfs, device: Device) -> None:
+        if "bf16" in (precision := asked.precision or "") and "bfloat16" not in device.peak_tflops:
+            instead = precision.replace("bf16", "16")
+            raise OpTrackerError(f"{device.name} has no bf16. Use precision={instead} for it.")
 
+    def recorded(self, trace: Trace) -> dict[str, Any]:
+        """What the job asked for, unless the step shows that its own code chose otherwise."""
+        asked = trace.facts.precision
+        if asked in PRECISIONS and asked != "32-true":
+            return {self.name: asked}
+        autocasts = (op.autocast for step in trace.records[:1] for op in step.operations)
+        if autocast := next(filter(None, autocasts), None):
+            return {self.name: _BY_DTYPES.get(("float32", autocast), "32-true")}
+        elements, _ = _weight_elements(trace)
+        weights = max(elements, key=elements.__getitem__, default="float32")
+        return {self.name: _BY_DTYPES[weights, None]}
 
-def change_precision(graph: Graph, rules: Rules, gathered: str | None) -> Graph:
-    """`gathered` is the dtype in which FSDP hands the weights to forward."""
-    guessed = "The trace has no dataflow, so its dtypes in another precision are guessed."
-    flow = _Flow(_without_autocast(graph) if rules.was_autocast else graph, rules, gathered)
-    return flow.run().finish(*[guessed] * (not graph.has_dataflow))
+    def apply(self, step: Rewrite) -> None:
+        trace, options, changed = step.trace, step.options, step.changes(self.name)
+        was_autocast, is_sharded = step.graph.was_autocast, options.is_sharded
+        gathered = gather_dtype(step) if is_sharded and recorded_shards(trace) == 1 else None
+        autocast = PRECISIONS[options.precision][1]
+        # A CPU autocasts other operators than a GPU does, so its recording is never taken as it is.
+        follows_cuda = trace.ran_on_gpu or not (was_autocast or autocast)
+        if autocast == trace.facts.gather_dtype == PRECISIONS[step.recorded.precision][0]:
+            step.apply(keep_master_weights, not is_sharded)
+        elif changed or gathered or not follows_cuda:
+            rules = Rules(_renamed(step) if changed else (), autocast, was_autocast)
+            step.apply(change_precision, rules, gathered)
+        if step.trains and (changed or not trace.ran_on_gpu):
+            scales = options.precision == "16-mixed"
+            step.apply(set_grad_scaler, scales, scales and options.optimizer not in ("fused", None))
+        # These two come last, because they mend calls whose kernels are counted anew above.
+        if "rerun" in step.graph.stages and step.graph.has_dataflow:
+            step.apply(without_aborted)
+        if ran_compiled(trace):
+            step.apply(add_unseen_kernels)
 
+    def phrase(self, options: Options) -> str:
+        return options.precision
 
-def _without_autocast(graph: Graph) -> Graph:
-    """The originals stand in for the recorded copies. The target's own are added later."""
-    names: dict[int, int] = {}
-    nodes = []
-    for node in graph.nodes:
-        if node.action.call.name == AUTOCAST:
-            source = next(filter(None, node.reads), UNKNOWN)
-            for made in node.writes[:1] if source else ():
-                if node.stage == "backward" and source not in names:
-                    names[source] = made  # which may be a weight's gradient
-                else:
-                    names[made] = names.get(source, source)
-            host = Action(Call(""), dispatch=node.action.dispatch.replace("node", "fused"))
-            node = node.emptied().doing(host) if host.dispatch != "fused" else node.emptied()
-        nodes.append(node)
-    names = {old: names.get(new, new) for old, new in names.items()}
-    return replace(graph, nodes=[node.renamed(names) for node in nodes])
+    def applies(self, move: Move, trace: Trace, step: Prediction) -> bool:
+        if step.options.precision in ("32-true", "64-true"):
+            has_bf16 = "bfloat16" in step.device.peak_tflops
+            return bool(move.value == ("bf16-mixed" if has_bf16 else "16-mixed"))
+        return step.options.precision == "bf16-mixed" and move.value == "bf16-true"
 
-
-class _Flow:
-    def __init__(self, graph: Graph, rules: Rules, gathered: str | None) -> None:
-        self._graph, self._rules, self._draft = graph, rules, Draft(graph)
-        self._plain = rules._replace(autocast=None)
-        renamed = dict(rules.renamed)
-        self._values = self._draft.values = [
-            v.in_dtype(renamed[v.dtype]) if v.dtype in renamed else v for v in graph.values
-        ]
-        self._dtypes = [v.dtype if v.dtype in FLOATS else None for v in self._values]
-        weights = [at for at, value in enumerate(self._values) if value.role == "parameter"]
-        self._read_as = {at: gathered for at in weights if self._dtypes[at] and gathered}
-        self._learning = {at for at in weights if self._is_trainable(at)}
-        self._last = {n.origin: at for at, n in enumerate(graph.nodes) if n.stage == "backward"}
-        self._latest: str | None = None
-        self._widened: set[int] = set()
-        self._cached: dict[int, int] = {}
-        self._same: dict[int, int] = {}
-        self._narrowed: dict[int, int] = {}
-        self._makers: dict[int, int | None] = {}
-        # By origin, for its backward:
-        self._computes_in: dict[int | None, str] = {}
-        self._instead: dict[int | None, dict[int, int]] = defaultdict(dict)
-        self._owed: dict[int | None, list[_Owed]] = {}
-        self._explicit: dict[int | None, tuple[str, str]] = {}
-        self._retyped, self._in_dtype, self._cast = cache(_retyped), cache(_in_dtype), cache(_cast)
-
-    def _is_trainable(self, weight: int) -> bool:
-        parameter = self._values[weight].parameter
-        return parameter is None or self._graph.parameters[parameter].trainable
-
-    def run(self) -> Draft:
-        nodes, last_forward = self._draft.nodes, None
-        for at, node in enumerate(nodes):
-            if self._same:
-                node = nodes[at] = node.renamed(self._same)
-            if node.stage == "backward":
-                self._leave_autocast(last_forward)
-                last_forward = None
-                nodes[at] = self._backward(at, node)
-            elif node.action.works or node.action.call.name in CASTS:
-                nodes[at] = self._operator(at, node)
-                last_forward = at if node.stage == "forward" else last_forward
-        self._leave_autocast(last_forward)
-        return self._draft
-
-    def _leave_autocast(self, last: int | None) -> None:
-        """Its copies of trainable weights last until the end of each batch's forward pass."""
-        if self._cached:
-            if last is not None:
-                node = self._draft.nodes[last]
-                self._draft.nodes[last] = node._replace(holds=(*node.holds, *self._cached.values()))
-            self._cached = {}
-
-    def _operator(self, at: int, node: Node) -> Node:
-        in_forward = node.stage in ("forward", "rerun")
-        was_on = self._graph.operations[node.op].autocast is not None
-        autocasts = in_forward and (was_on or not self._rules.was_autocast)
-        if narrowed := {v: self._narrowed[v] for v in node.reads if v in self._narrowed}:
-            node = node.renamed(narrowed)
-            self._instead[node.origin] |= narrowed
-        if not node.action.works:
-            self._note_idle_cast(node, autocasts)
-            return self._narrowing(node) if in_forward else node
-        dtypes, action = self._input_dtypes(node, in_forward), node.action
-        if node.reads and node.reads[0] in self._widened and "softmax" in action.call.name:
-            return self._in_fp32(at, node, dtypes)
-        action, retyped = self._retyped(action, dtypes, self._rules if autocasts else self._plain)
-        dtype = retyped.dtype
-        if dtype is None:  # it has no floats
-            return node.doing(action) if node.action.call.name in CASTS else node
-        self._latest = dtype if in_forward else None
-        if node.action.call.name in CASTS and dtypes and dtypes[0]:
-            self._explicit[node.origin] = dtypes[0], dtype
-            if not action.works and node.reads:
-                self._same |= dict.fromkeys(node.writes, node.reads[0])
-                return node._replace(action=action, writes=())
-        node = self._with_casts(at, node, dtype, retyped.casts, retyped.narrow_inputs)
-        return self._made_in(node.doing(action), dtype)
-
-    def _note_idle_cast(self, node: Node, autocasts: bool) -> None:
-        """A cast that did nothing as recorded still says what the program wants."""
-        source = node.reads[0] if node.reads else UNKNOWN
-        if self._values[source].role != "parameter":
-            if widens(node.action.call):
-                self._widened.add(source)
-        elif autocasts and self._latest and not self._rules.was_autocast:
-            self._read_as[source] = self._latest  # as in `weight.to(x.dtype)`
-
-    def _narrowing(self, node: Node) -> Node:
-        """With half-precision weights, an idle `.to(x.dtype)` ends a stretch in fp32."""
-        source, dtype = node.reads[0] if node.reads else UNKNOWN, self._rules.rename("float32")
-        value = self._values[source]
-        if value.role != "activation" or self._dtypes[source] != "float32" or dtype == "float32":
-            return node
-        made = self._narrowed[source] = self._add(value.elements, dtype)
-        if source in self._learning:
-            self._learning.add(made)
-        cast = self._cast(tensors_in(node.action.call.inputs)[0]._replace(dtype="float32"), dtype)
-        return node._replace(action=replace(node.action, works=cast.works), writes=(made,))
-
-    def _in_fp32(self, at: int, node: Node, dtypes: tuple[str | None, ...]) -> Node:
-        """A softmax after `.float()`, as in the loss of a language model."""
-        dtype = "float64" if dtypes[0] == "float64" else "float32"
-        source = tensors_in(node.action.call.inputs)[0]._replace(dtype=dtypes[0] or dtype)
-        casts = ((0, source),) if source.dtype != dtype else ()
-        node = self._with_casts(at, node, dtype, casts, casts)
-        return self._made_in(node.doing(self._in_dtype(node.action, dtype)), dtype)
-
-    def _input_dtypes(self, node: Node, in_forward: bool) -> tuple[str | None, ...]:
-        if not self._graph.has_dataflow:  # the first input is taken to come from the node before
-            return (self._latest,)
-        dtypes = self._dtypes
-        if in_forward and self._read_as:
-            return tuple([self._read_as.get(value) or dtypes[value] for value in node.reads])
-        return tuple([dtypes[value] for value in node.reads])
-
-    def _with_casts(
-        self,
-        at: int,
-        node: Node,
-        dtype: str,
-        casts: tuple[tuple[int, TensorSpec], ...],
-        narrow_inputs: tuple[tuple[int, TensorSpec], ...],
-    ) -> Node:
-        if node.origin not in self._computes_in or node.action.has_product or not casts:
-            self._computes_in[node.origin] = dtype
-        if not narrow_inputs and not casts:
-            return node
-        reads = list(node.reads)
-        reads += [UNKNOWN] * (narrow_inputs[-1][0] + 1 - len(reads)) if narrow_inputs else []
-        owed = [
-            _Owed(source, dtype, reads[place])
-            for place, source in narrow_inputs
-            if (reads[place] in self._learning or reads[place] == UNKNOWN)
-            and reads[place] not in self._cached
-        ]
-        if node.stage == "forward":
-            self._owed.setdefault(node.origin, []).extend(owed)
-        for place, source in casts:
-            original = reads[place]
-            made = self._cached.get(original)
-            if made is None:
-                parameter = self._values[original].parameter
-                made = self._add(source.numel, dtype, parameter)
-                self._draft.before[at].append(
-                    node.beside(self._cast(source, dtype), [original], [made])
-                )
-                if original in self._learning and self._values[original].role == "parameter":
-                    self._cached[original] = made
-            reads[place] = made
-            if original != UNKNOWN:
-                self._instead[node.origin][original] = made
-        return node._replace(reads=tuple(reads))
-
-    def _made_in(self, node: Node, dtype: str) -> Node:
-        for value in node.writes:
-            if (
-                self._dtypes[value] not in (None, dtype)
-                and self._values[value].role == "activation"
-            ):
-                self._values[value], self._dtypes[value] = (
-                    self._values[value].in_dtype(dtype),
-                    dtype,
-                )
-        if node.stage != "backward" and node.origin in self._last:
-            for value in node.writes + node.updates:
-                self._learning.add(value)
-                self._makers[value] = node.origin
-        return node
-
-    def _add(self, elements: float, dtype: str, parameter: int | None = None) -> int:
-        self._dtypes.append(dtype)
-        return self._draft.add(Value(elements * dtype_bytes(dtype), dtype, parameter=parameter))
-
-    def _backward(self, at: int, node: Node) -> Node:
-        if instead := self._instead.get(node.origin):
-            node = node.renamed(instead)  # it saved autocast's copies, and not the originals
-        if node.action.works:
-            node = self._gradient(node)
-        if owed := self._owed.get(node.origin):
-            node = self._cast_back(at, node, owed)
-        return node
-
-    def _gradient(self, node: Node) -> Node:
-        action, dtype = node.action, self._computes_in.get(node.origin)
-        if self._rules.was_autocast and self._graph.operations[node.op].name.endswith("Backward"):
-            dtype = None  # a Python function chooses its own, with or without autocast
-        elif action.call.name in SUMS and node.reads and self._dtypes[node.reads[0]]:
-            dtype = self._dtypes[node.reads[0]]
-        elif action.call.name in CASTS and node.origin in self._explicit:
-            dtype, narrow = self._explicit[node.origin]
-            if dtype == narrow and node.reads and node.reads[0]:
-                self._same |= dict.fromkeys(node.writes, node.reads[0])
-                return node._replace(action=replace(action, works=()), writes=())
-            cast = self._cast(tensors_in(action.call.inputs)[0]._replace(dtype=narrow), dtype)
-            return self._made_in(node.doing(replace(action, works=cast.works)), dtype)
-        dtype = dtype or self._rules.rename(_first_float(action.call))
-        return self._made_in(node.doing(self._in_dtype(action, dtype)), dtype)
-
-    def _cast_back(self, at: int, node: Node, owed: list[_Owed]) -> Node:
-        """A gradient has the size of its input, and is cast after the kernel that made it."""
-        writes, casts = list(node.writes), self._draft.after[at]
-        for place, gradient in enumerate(node.writes if node.action.call.name not in SUMS else ()):
-            value = self._values[gradient]
-            alike = [
-                each
-                for each in owed
-                if each.source.numel == value.elements and self._dtypes[gradient]
-            ]
-            if alike:
-                own = (
-                    each for each in alike if self._values[each.value].parameter == value.parameter
-                )
-                source, narrow, _ = paid = next(own, alike[0])
-                owed.remove(paid)
-                writes[place] = self._add(source.numel, narrow)
-                cast = self._cast(TensorSpec(source.shape, narrow), source.dtype)
-                casts.append(
-                    self._made_in(node.beside(cast, [writes[place]], [gradient]), source.dtype)
-                )
-        while owed and self._last[node.origin] == at:  # it passes on the gradient that it got
-            source, narrow, original = owed.pop()
-            made, given = self._add(source.numel, source.dtype), node.reads[:1]
-            casts.append(
-                node.beside(
-                    self._cast(TensorSpec(source.shape, narrow), source.dtype), given, [made]
-                )
-            )
-            if original in self._makers:
-                self._instead[self._makers[original]] |= dict.fromkeys(filter(None, given), made)
-        return node._replace(writes=tuple(writes))
+    def advice(self, move: Move, step: Prediction) -> str | None:
+        if step.options.precision == "32-true":
+            return f"Precision {move.value}"
+        fp32_ms = step.fp32_ms
+        if sum(fp32_ms.values()) <= _NOTABLE_FP32_SHARE * step.device_time_ms:
+            return None
+        # An autograd node's name says less than that of the operator which it comes from.
+        costliest = max(fp32_ms, key=lambda name: ("Backward" not in name, fp32_ms[name]))
+        return f"Autocast leaves {costliest} in fp32: precision {move.value}"
 
 
-def _retyped(
-    action: Action, dtypes: tuple[str | None, ...], rules: Rules
-) -> tuple[Action, Retyped]:
-    count = len(tensors_in(action.call.inputs))
-    retyped = retype(action.call, (*dtypes, *[None] * count)[:count], rules)
-    return action.calling(retyped.call), retyped
+class Tf32(Feature):
+    """It needs no pass: `Libraries` picks each product's format when it is timed."""
+
+    name = "tf32"
+
+    def check_device(self, asked: WhatIfs, device: Device) -> None:
+        if asked.tf32 and "tf32" not in device.peak_tflops:
+            raise OpTrackerError(f"{device.name} has no TF32. Leave tf32 unset for it.")
+
+    def recorded(self, trace: Trace) -> dict[str, Any]:
+        facts = trace.facts
+        return {"matmul_tf32": bool(facts.matmul_tf32), "cudnn_tf32": facts.cudnn_tf32 is not False}
+
+    def phrase(self, options: Options) -> str | None:
+        return "TF32" if options.matmul_tf32 and options.precision == "32-true" else None
+
+    def code(self, value: bool) -> str:
+        matmul = "torch.backends.cuda.matmul.allow_tf32 = " if value else ""
+        return f"{matmul}torch.backends.cudnn.allow_tf32 = {value}"
 
 
-def _in_dtype(action: Action, dtype: str) -> Action:
-    return action.calling(in_dtype(action.call, dtype))
+@computed_once
+def _weight_elements(trace: Trace) -> tuple[Counter[str], Counter[str]]:
+    """By float dtype, the elements of all weights and of the trainable ones."""
+    elements, trainable = Counter[str](), Counter[str]()
+    for parameter in trace.parameters:
+        if (parameter.dtype, None) in _BY_DTYPES:
+            elements[parameter.dtype] += math.prod(parameter.shape)
+            trainable[parameter.dtype] += math.prod(parameter.shape) if parameter.trainable else 0
+    return elements, +trainable
 
 
-def _cast(source: TensorSpec, dtype: str) -> Action:
-    work = copy(source, laid_out(source)._replace(dtype=dtype))._replace(dtype=source.dtype)
-    return Action(Call(AUTOCAST, (source,)), (work,))
-
-
-def _first_float(call: Call) -> str:
-    dtypes = (spec.dtype for nested in call.walk() for spec in tensors_in(nested.inputs))
-    return next((dtype for dtype in dtypes if dtype in FLOATS), "float32")
+def _renamed(step: Rewrite) -> tuple[tuple[str, str], ...]:
+    """What the dtypes that the program itself chose become."""
+    weights, autocast = PRECISIONS[step.options.precision]
+    old_weights, old_autocast = PRECISIONS[step.recorded.precision]
+    elements, trainable = _weight_elements(step.trace)
+    renamed = {old_autocast: autocast or weights} if old_autocast else {}
+    for dtype in elements or [old_weights]:
+        # Mixed precision keeps what it trains in fp32, and leaves a frozen half as it is.
+        is_frozen = bool(trainable) and trainable[dtype] < elements[dtype] / 2
+        stays_half = dtype in HALVES and (is_frozen or old_autocast)
+        renamed[dtype] = autocast if autocast and stays_half else weights
+    return tuple(sorted(pair for pair in renamed.items() if pair[0] != pair[1]))
 
 
 def keep_master_weights(graph: Graph, has_copy: bool) -> Graph:
     """Mixed precision without autocast: the step stays in half precision, the update is fp32."""
-    draft, widened = Draft(graph), cache(_in_dtype)
+    draft, widened = Draft(graph), cache(action_in_dtype)
     temporaries: set[int] = set()
     for at, node in enumerate(graph.nodes):
         if node.stage == "optimizer" and node.action.works:

@@ -2,15 +2,50 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from optracker.costs.quantized import NF4_BYTES, dequantize, in_8_bits, quantize_rows
 from optracker.costs.work import Matmul, streaming
+from optracker.devices import Device
 from optracker.errors import OpTrackerError
+from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import AUTOCAST, Action, Draft, Graph, Node, Value
+from optracker.prediction.options import Options, called_names
 from optracker.prediction.passes.linears import find_linears, without_output_layer
-from optracker.trace import Call
+from optracker.prediction.result import Prediction
+from optracker.trace import Call, Trace
+from optracker.what_ifs import WhatIfs
 
 _BYTES = {"nf4": NF4_BYTES, "int8": 1.0}
+
+
+class Quantize(Feature):
+    name = "quantize"
+    needs = "dataflow"
+    moves = (Move("nf4", changes_arithmetic=True, frees_memory=True),)
+
+    def check_device(self, asked: WhatIfs, device: Device) -> None:
+        if asked.quantize == "int8" and "int8" not in device.peak_tflops:
+            raise OpTrackerError(f"{device.name} has no int8 matmul. Use quantize=nf4 for it.")
+
+    def recorded(self, trace: Trace) -> dict[str, Any]:
+        found = " ".join(name for name in called_names(trace) if name.startswith("bitsandbytes::"))
+        return {self.name: "nf4" if "4bit" in found else "int8" if "int8" in found else None}
+
+    def apply(self, step: Rewrite) -> None:
+        if step.changes(self.name):
+            step.apply(quantize, step.options.quantize)
+
+    def phrase(self, options: Options) -> str | None:
+        return options.quantize and f"{options.quantize} weights"
+
+    def code(self, value: str) -> str:
+        four_bits = 'load_in_4bit=True, bnb_4bit_quant_type="nf4"'
+        arguments = four_bits if value == "nf4" else "load_in_8bit=True"
+        return f"# Load the model with BitsAndBytesConfig({arguments})."
+
+    def applies(self, move: Move, trace: Trace, step: Prediction) -> bool:
+        return not step.options.quantize and not all(p.trainable for p in trace.parameters)
 
 
 def quantize(graph: Graph, form: str) -> Graph:

@@ -1,4 +1,4 @@
-"""Makes the work that checkpointing ran again the same as its first run, in origin and values.
+"""Makes the work that checkpointing ran again the same as its first run, in its id and values.
 
 The other passes then treat both alike, and taking the reruns out leaves a plain step.
 """
@@ -13,7 +13,7 @@ def link_reruns(graph: Graph) -> Graph:
     draft = Draft(graph)
     first_runs: dict[object, deque[int]] = defaultdict(deque)
     twins: dict[int, int] = {}
-    origins: dict[int | None, int | None] = {}
+    forward_ids: dict[int | None, int | None] = {}
     for at, recorded in enumerate(graph.nodes):
         node = recorded.renamed(twins)
         if node.stage in ("forward", "rerun") and (node.writes or node.action.works):
@@ -24,11 +24,12 @@ def link_reruns(graph: Graph) -> Graph:
             elif alike:
                 first = alike.popleft()
                 draft.nodes[first] = _paired(graph, draft.nodes[first], node, twins)
-                origins[node.origin] = draft.nodes[first].origin
+                forward_ids[node.forward_id] = draft.nodes[first].forward_id
                 node = node.renamed(twins)
         draft.nodes[at] = node
     draft.nodes = [
-        n._replace(origin=origins[n.origin]) if n.origin in origins else n for n in draft.nodes
+        n._replace(forward_id=forward_ids[n.forward_id]) if n.forward_id in forward_ids else n
+        for n in draft.nodes
     ]
     return draft.finish()
 

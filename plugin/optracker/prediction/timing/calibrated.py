@@ -19,7 +19,7 @@ from optracker.errors import OpTrackerError
 from optracker.prediction.options import parse_version
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.cudnn import Cudnn, cudnn_of
-from optracker.prediction.timing.host import Lowered, time_host
+from optracker.prediction.timing.host import Launch, time_host
 from optracker.prediction.timing.kernels import TRANSFERS, time_kernel
 from optracker.prediction.timing.terms import Target, target_of
 from optracker.prediction.timing.timed_operators import KERNELS_OF
@@ -33,11 +33,11 @@ _OTHER_HALF = {"float16": "bfloat16", "bfloat16": "float16"}
 _PRODUCT = Work("gemm", "float32", 0, 0, shape=Matmul(1, 1, 1, 1))
 _SMALL = Work("elementwise", "float32", 0, 0)
 _TINY_LAYER = (  # linear and relu, their nodes, the weight's transpose and two AccumulateGrads
-    Lowered((_PRODUCT,), "operator"),
-    Lowered((_SMALL,), "operator"),
-    Lowered((_SMALL,), "node"),
-    Lowered((_PRODUCT, _PRODUCT, _SMALL), "node"),
-    *[Lowered((), "node")] * 3,
+    Launch((_PRODUCT,), "operator"),
+    Launch((_SMALL,), "operator"),
+    Launch((_SMALL,), "node"),
+    Launch((_PRODUCT, _PRODUCT, _SMALL), "node"),
+    *[Launch((), "node")] * 3,
 )
 
 
@@ -84,7 +84,7 @@ def _modelled_ms(
 ) -> dict[Family, float]:
     """The time that the uncorrected model gives to the operator's kernels."""
     tf32 = timing.dtype == "tf32"
-    cudnn = cudnn_of(target.device, tf32, version)
+    cudnn = cudnn_of(target.device, tf32)
     by_family: dict[Family, float] = defaultdict(float)
     try:
         for work in KERNELS_OF[timing.operator](

@@ -31,7 +31,7 @@ class Coefficients:
     def __post_init__(self) -> None:
         for key in self.factors:
             name, _, owner = key.partition(" @ ")
-            scopes = DECLARED[name].leeway if name in DECLARED else ()
+            scopes = DECLARED[name].prior_sigma if name in DECLARED else ()
             if not any(owner in owners_in(scope) for scope in scopes):
                 raise ValueError(f'"{key}" is not a coefficient of any factor in factors.py.')
 
@@ -55,7 +55,7 @@ values_on = lru_cache(maxsize=1024)(Values)
 def load(path: Path) -> Coefficients:
     """The file must hold every factor that applies to all GPUs, even one that came out as 1."""
     stored = json.loads(path.read_text(encoding="utf-8"))
-    shared = {name for name, factor in DECLARED.items() if "all" in factor.leeway}
+    shared = {name for name, factor in DECLARED.items() if "all" in factor.prior_sigma}
     if missing := shared - stored["factors"].keys():
         raise ValueError(f"{path} lacks {', '.join(sorted(missing))}. Run benchmarks/refit.py.")
     return Coefficients(stored["factors"], stored["spreads"], tuple(stored["gpus_with_timings"]))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from optracker.devices import Device
+from optracker.devices.builtin import traits_of
 
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter"]
 
@@ -60,8 +61,7 @@ def link_kind(device: Device) -> str:
     """A link without timings borrows those of the oldest NVLink that has some."""
     if device.interconnect == "pcie":
         return "pcie"
-    generation = {"hopper": 4, "blackwell": 5}.get(device.architecture, 3)
-    return f"nvlink {generation}"
+    return f"nvlink {traits_of(device).nvlink}"
 
 
 def collective_ms(

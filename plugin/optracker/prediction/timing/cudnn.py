@@ -39,7 +39,7 @@ class Cudnn(NamedTuple):
         ]
 
 
-def cudnn_of(device: Device, allow_tf32: bool, torch_version: tuple[int, int] | None) -> Cudnn:
+def cudnn_of(device: Device, allow_tf32: bool) -> Cudnn:
     narrow = () if is_amd(device) else ("float16", "bfloat16", "tf32")
     return Cudnn(
         tf32=allow_tf32 and "tf32" in device.peak_tflops,

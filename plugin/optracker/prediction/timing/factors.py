@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Scope = Literal["all", "vendor", "lineage", "grade", "board", "gpu", "era"]
+Scope = Literal["all", "vendor", "arch_family", "grade", "board", "gpu", "era"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,12 +17,12 @@ class Factor:
     """A declared factor.
 
     Attributes:
-        leeway: In each scope, how far from 0 the logarithm of its value is expected to be.
+        prior_sigma: In each scope, how far from 0 the logarithm of its value is expected to be.
         lowest: Where physics stops that logarithm, in each scope alike.
     """
 
     name: str
-    leeway: Mapping[Scope, float]
+    prior_sigma: Mapping[Scope, float]
     lowest: float = -math.inf
     highest: float = math.inf
 
@@ -31,29 +31,29 @@ DECLARED: dict[str, Factor] = {}
 
 _FREE: dict[Scope, float] = {"all": 0.35}
 _KNOWN: dict[Scope, float] = {"all": 0.08}
-_BY_LINEAGE: dict[Scope, float] = {"all": 0.35, "lineage": 0.12}
-_BY_GPU: dict[Scope, float] = {"all": 0.35, "lineage": 0.12, "grade": 0.08, "gpu": 0.05}
+_BY_FAMILY: dict[Scope, float] = {"all": 0.35, "arch_family": 0.12}
+_BY_GPU: dict[Scope, float] = {"all": 0.35, "arch_family": 0.12, "grade": 0.08, "gpu": 0.05}
 # One chip under one power limit throttles alike, whatever memory it has.
-_BY_BOARD: dict[Scope, float] = {"all": 0.35, "lineage": 0.12, "grade": 0.08, "board": 0.05}
-_NEAR_PEAK: dict[Scope, float] = {"all": 0.02, "lineage": 0.02, "grade": 0.02, "gpu": 0.02}
+_BY_BOARD: dict[Scope, float] = {"all": 0.35, "arch_family": 0.12, "grade": 0.08, "board": 0.05}
+_NEAR_PEAK: dict[Scope, float] = {"all": 0.02, "arch_family": 0.02, "grade": 0.02, "gpu": 0.02}
 _ON_ROCM: dict[Scope, float] = {"vendor": 0.35}
 _MOVED_ONCE = -0.1  # the least that traffic can be
 
 
 def _declare(
     name: str,
-    leeway: Mapping[Scope, float] = _FREE,
+    prior_sigma: Mapping[Scope, float] = _FREE,
     lowest: float = -math.inf,
     highest: float = math.inf,
 ) -> Factor:
-    DECLARED[name] = Factor(name, leeway, lowest, highest)
+    DECLARED[name] = Factor(name, prior_sigma, lowest, highest)
     return DECLARED[name]
 
 
 def _each(
-    pattern: str, parts: str, leeway: Mapping[Scope, float] = _FREE, lowest: float = -math.inf
+    pattern: str, parts: str, prior_sigma: Mapping[Scope, float] = _FREE, lowest: float = -math.inf
 ) -> dict[str, Factor]:
-    return {part: _declare(pattern.format(part), leeway, lowest) for part in parts.split()}
+    return {part: _declare(pattern.format(part), prior_sigma, lowest) for part in parts.split()}
 
 
 def _traffic(name: str) -> Factor:
@@ -62,11 +62,11 @@ def _traffic(name: str) -> Factor:
 
 # The GPU. Four scopes at their lowest reach the datasheet.
 BANDWIDTH = _declare("bandwidth", _BY_GPU, lowest=-0.025, highest=0.1)
-CACHE_BANDWIDTH = _declare("cache bandwidth", _BY_LINEAGE)
-ISSUE = _declare("issue", {**_BY_LINEAGE, **_ON_ROCM})
+CACHE_BANDWIDTH = _declare("cache bandwidth", _BY_FAMILY)
+ISSUE = _declare("issue", {**_BY_FAMILY, **_ON_ROCM})
 OLDER_ROCM = _declare("issue on ROCm", {"era": 0.5})
-LAUNCH_FLOOR = _declare("launch floor", _BY_LINEAGE)
-GEFORCE_CLOCK = _declare("GeForce clock", {"lineage": 0.05, "gpu": 0.03})
+LAUNCH_FLOOR = _declare("launch floor", _BY_FAMILY)
+GEFORCE_CLOCK = _declare("GeForce clock", {"arch_family": 0.05, "gpu": 0.03})
 
 # The host.
 DISPATCH = _declare("host dispatch")
@@ -86,13 +86,13 @@ UNITS = {
     name: Units(
         _declare(f"{name} rate", _NEAR_PEAK, lowest=-0.025),
         _declare(f"{name} power", _BY_BOARD),
-        _declare(f"{name} last wave", _BY_LINEAGE),
+        _declare(f"{name} last wave", _BY_FAMILY),
     )
     for name in ("fp32", "tensor")
 }
 # Against bf16 on the same tensor cores.
-FORMAT_RATE = _each("{} rate", "tf32 float8 int8", {"all": 0.1, "lineage": 0.08}, lowest=-0.025)
-FORMAT_POWER = _each("{} power", "tf32 float16 float8 int8", {"all": 0.1, "lineage": 0.08})
+FORMAT_RATE = _each("{} rate", "tf32 float8 int8", {"all": 0.1, "arch_family": 0.08}, lowest=-0.025)
+FORMAT_POWER = _each("{} power", "tf32 float16 float8 int8", {"all": 0.1, "arch_family": 0.08})
 
 
 class Tiled(NamedTuple):
@@ -115,11 +115,11 @@ def _tiled(name: str, ramp: Mapping[Scope, float] = _FREE) -> Tiled:
     )
 
 
-MATMUL = {units: _tiled(f"{units} matmul", _BY_LINEAGE) for units in UNITS}
-MATMUL_START = _declare("matmul start", {"all": 0.12, "lineage": 0.12})
-TILE_RELOADS = _declare("tile reloads", _BY_LINEAGE)
-UNALIGNED = _declare("unaligned", _BY_LINEAGE)
-SCALED_ROWS = _declare("fp8 scales by row", {"all": 0.15, "lineage": 0.1})
+MATMUL = {units: _tiled(f"{units} matmul", _BY_FAMILY) for units in UNITS}
+MATMUL_START = _declare("matmul start", {"all": 0.12, "arch_family": 0.12})
+TILE_RELOADS = _declare("tile reloads", _BY_FAMILY)
+UNALIGNED = _declare("unaligned", _BY_FAMILY)
+SCALED_ROWS = _declare("fp8 scales by row", {"all": 0.15, "arch_family": 0.1})
 
 _DIRECTIONS = "forward input_grad weight_grad"
 _LAYOUTS = ("channels-first", "channels-last")
@@ -136,10 +136,10 @@ class Convolving(NamedTuple):
     aged: Mapping[tuple[bool, bool], Factor]
 
 
-def _convolving(name: str, aged: float, by_lineage: float) -> Convolving:
+def _convolving(name: str, aged: float, by_family: float) -> Convolving:
     return Convolving(
         _tiled(name),
-        _declare(f"{name} math", {"all": 0.35, "lineage": by_lineage}),
+        _declare(f"{name} math", {"all": 0.35, "arch_family": by_family}),
         _declare(f"{name} depth"),
         _each(f"{name} {{}}", "1x1 3x3 wide"),
         _each(f"{name} {{}}", _DIRECTIONS),
@@ -152,13 +152,13 @@ def _convolving(name: str, aged: float, by_lineage: float) -> Convolving:
 
 
 CONVOLUTION = {
-    **{units: _convolving(f"{units} convolution", aged=0.12, by_lineage=0.12) for units in UNITS},
+    **{units: _convolving(f"{units} convolution", aged=0.12, by_family=0.12) for units in UNITS},
     **{
-        groups: _convolving(f"{groups} groups", aged=0.3, by_lineage=0.2)
+        groups: _convolving(f"{groups} groups", aged=0.3, by_family=0.2)
         for groups in ("packed", "ragged", "wide")
     },
 }
-GROUP_SLICING = _declare("slicing of groups", {"all": 0.5, "lineage": 0.8})
+GROUP_SLICING = _declare("slicing of groups", {"all": 0.5, "arch_family": 0.8})
 CONVOLUTION_START = _declare("convolution start", {"all": 0.12})
 
 
@@ -173,7 +173,7 @@ class Depthwise(NamedTuple):
 
 def _depthwise(kernel: str, ways: str = _DIRECTIONS, aged: float = 0.2) -> dict[str, Depthwise]:
     name = f"{kernel} depthwise"
-    whole = _declare(name, {"all": 0.2, "lineage": 0.12, "era": aged, **_ON_ROCM})
+    whole = _declare(name, {"all": 0.2, "arch_family": 0.12, "era": aged, **_ON_ROCM})
     traffic = _traffic(name)
     taps, outputs = (_each(f"{name} {{}} {part}", ways) for part in ("taps", "outputs"))
     return {each: Depthwise(taps[each], outputs[each], traffic, whole) for each in taps}
@@ -186,7 +186,7 @@ DEPTHWISE = {
 WIDE_DEPTHWISE = _each("{} depthwise past 7x7", "native channels-last")
 
 ATTENTION = {
-    backend: _each(f"{backend} attention {{}}", "forward backward", _BY_LINEAGE)
+    backend: _each(f"{backend} attention {{}}", "forward backward", _BY_FAMILY)
     for backend in ("cudnn", "flash", "efficient", "fp32 efficient", "flex")
 }
 ATTENTION_DROPOUT = _each("{} attention dropout", "cudnn flash efficient flex")

@@ -5,12 +5,12 @@ from functools import lru_cache
 
 from optracker.costs.work import Attention
 from optracker.devices import Device, find_device
+from optracker.devices.builtin import is_graphics_chip, traits_of
 from optracker.trace import dtype_bytes
 
 HALVES = ("float16", "bfloat16")
 
 _GEFORCE = re.compile(r"RTX-\d0[5-9]0")
-_BEFORE_AMPERE = ("pascal", "volta", "turing")
 _CUDNN_ATTENTION_FIRST_SINCE = (2, 9)
 _ANY_HEADS_AND_RANK_3_SINCE = (2, 14)
 
@@ -24,22 +24,12 @@ def grade(device: Device) -> str:
     A GeForce card is a graphics chip with its tensor rate halved. It also runs above its rated
     clock and has no ECC, so it comes closer to its datasheet than the others do.
     """
-    listed = find_device(device.catalogue_name)
-    peaks = (listed or device).peak_tflops
-    lead = peaks.get("float16", 0) / peaks["float32"]
-    if device.architecture == "turing":
-        lead /= 2  # its SMs have half the fp32 lanes of later ones
-    if device.architecture not in ("turing", "ampere", "ada", "blackwell") or lead > 6:
+    if not is_graphics_chip(device):
         return "compute"
-    is_geforce = _GEFORCE.match(listed.name) if listed else lead < 3
-    return "geforce" if is_geforce else "graphics"
-
-
-def lineage(device: Device) -> str:
-    """The architecture, with graphics chips apart from the compute chips of the same name."""
-    if device.architecture in ("ampere", "blackwell") and grade(device) != "compute":
-        return f"{device.architecture}-rtx"
-    return "cdna3" if device.architecture == "cdna4" else device.architecture  # it has no timings
+    if listed := find_device(device.catalogue_name):
+        return "geforce" if _GEFORCE.match(listed.name) else "graphics"
+    lead = device.peak_tflops.get("float16", 0) / device.peak_tflops["float32"]
+    return "geforce" if lead < traits_of(device).graphics_lead / 2 else "graphics"
 
 
 def has_halved_tensor_rate(device: Device) -> bool:
@@ -50,7 +40,7 @@ def has_halved_tensor_rate(device: Device) -> bool:
 
 
 def is_amd(device: Device) -> bool:
-    return device.architecture.startswith("cdna")
+    return traits_of(device).is_amd
 
 
 def format_of(dtype: str) -> str:
@@ -64,7 +54,7 @@ def uses_tensor_cores(device: Device, dtype: str) -> bool:
     if format_of(dtype) not in (*HALVES, "tf32", "float8", "int8"):
         return False
     needed = "tf32" if dtype == "tf32" else "float16"
-    return needed in device.peak_tflops and device.architecture != "pascal"
+    return needed in device.peak_tflops and traits_of(device).has_tensor_cores
 
 
 def peak_tflops(device: Device, dtype: str) -> float:
@@ -80,17 +70,14 @@ def peak_tflops(device: Device, dtype: str) -> float:
 
 
 def attention_backends(device: Device, torch_version: tuple[int, int] | None) -> tuple[str, ...]:
-    """Those that the GPU has, in the order in which torch tries them."""
+    """The backends that the GPU has, in the order in which torch tries them."""
     if torch_version is not None and torch_version < (2, 0):
         return ("math",)
-    if device.architecture in _BEFORE_AMPERE:
-        return ("efficient", "math")
-    if is_amd(device):
-        return ("math",) if device.architecture == "cdna" else ("flash", "efficient", "math")
+    traits = traits_of(device)
     is_recent = torch_version is None or torch_version >= _CUDNN_ATTENTION_FIRST_SINCE
-    if is_recent and lineage(device) in ("hopper", "blackwell"):
-        return ("cudnn", "flash", "efficient", "math")
-    return ("flash", "efficient", "math", "cudnn")
+    if is_recent and traits.prefers_cudnn_attention:
+        return tuple(sorted(traits.attention, key=lambda backend: backend != "cudnn"))
+    return tuple(traits.attention)
 
 
 def attention_refusal(

@@ -26,7 +26,7 @@ _LIBRARY_MS = {"gemm": 0.012, "convolution": 0.04, "batch_norm": 0.025, "attenti
 _SHARE_OF_LAUNCH = {"recurrence": 0.25, "rnn_cell": 0.25, "layout": 0.0, "channel_padding": 0.0}
 
 
-class Lowered(NamedTuple):
+class Launch(NamedTuple):
     """One operation on the target.
 
     Attributes:
@@ -48,31 +48,31 @@ def _library(work: Work) -> str | None:
     return next((name for name in _LIBRARY_MS if kind.startswith(name)), None)
 
 
-def host_terms(lowered: Lowered) -> list[Term]:
+def host_terms(launch: Launch) -> list[Term]:
     """The host is taken to be a server's CPU, the same for every GPU."""
     launches = sum(
         work.launches * _SHARE_OF_LAUNCH.get(work.kind.partition("_1x1")[0], 1)
-        for work in lowered.works
+        for work in launch.works
     )
-    if lowered.dispatch == "graphed":
+    if launch.dispatch == "graphed":
         return [Term(Resource.FIXED, _GRAPHED_LAUNCH_MS * launches, ())]
-    called = (_library(work) for work in lowered.works)
+    called = (_library(work) for work in launch.works)
     libraries = [
         Term(Resource.FIXED, _LIBRARY_MS[name], (factors.LIBRARY[name],)) for name in called if name
     ]
-    if lowered.dispatch == "compiled":
+    if launch.dispatch == "compiled":
         launching_ms = _COMPILED_LAUNCH_MS * launches
         return [Term(Resource.FIXED, launching_ms, (factors.LAUNCH,)), *libraries]
-    if lowered.dispatch == "update":  # in place, with no module, autograd or allocation around it
+    if launch.dispatch == "update":  # in place, with no module, autograd or allocation around it
         launches /= 2
     return [
-        Term(Resource.FIXED, _DISPATCH_MS[lowered.dispatch], (factors.DISPATCH,)),
+        Term(Resource.FIXED, _DISPATCH_MS[launch.dispatch], (factors.DISPATCH,)),
         Term(Resource.FIXED, _LAUNCH_MS * launches, (factors.LAUNCH,)),
         *libraries,
     ]
 
 
 @lru_cache(maxsize=65536)
-def time_host(lowered: Lowered, target: Target, coefficients: Coefficients) -> float:
+def time_host(launch: Launch, target: Target, coefficients: Coefficients) -> float:
     values = values_on(coefficients, target)
-    return sum(ms * values[own] for _, ms, own in host_terms(lowered))
+    return sum(ms * values[own] for _, ms, own in host_terms(launch))

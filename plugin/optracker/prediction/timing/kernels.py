@@ -15,12 +15,7 @@ _ROWS_IN_FLIGHT = 1024
 _ROWS_FOR_ONE_BLOCK = 65536
 _ROW_IN_REGISTERS = 1024
 
-# From pinned memory, four fifths of PCIe's 16 lanes. Pageable memory is first copied by one core.
-_PINNED_BYTES_PER_MS = {
-    **dict.fromkeys(("pascal", "volta", "turing"), 12e6),
-    **dict.fromkeys(("hopper", "blackwell", "blackwell-rtx", "cdna3"), 50e6),
-}
-_PCIE_4_BYTES_PER_MS = 25e6
+# Pageable memory is first copied to pinned memory by one core.
 _PAGEABLE_BYTES_PER_MS = 7.5e6
 TRANSFERS = ("transfer", "transfer_pageable")
 
@@ -56,7 +51,7 @@ def kernel_terms(work: Work, target: Target) -> list[Term]:
 
 
 def _transfer_term(work: Work, target: Target) -> Term:
-    bytes_per_ms = _PINNED_BYTES_PER_MS.get(target.lineage, _PCIE_4_BYTES_PER_MS)
+    bytes_per_ms = target.traits.pinned_gb_per_s * 1e6
     if work.kind == "transfer_pageable":
         bytes_per_ms = _PAGEABLE_BYTES_PER_MS
     return Term(Resource.FIXED, work.moved_bytes / bytes_per_ms, ())

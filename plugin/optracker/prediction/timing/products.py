@@ -13,27 +13,12 @@ from optracker.prediction.timing.hardware import format_of, is_amd, peak_tflops,
 from optracker.prediction.timing.terms import GEFORCE_BOOST, Resource, Target, Term, scaled
 from optracker.trace import dtype_bytes
 
-# Watts for each TFLOP/s at full clock, without and with tensor cores. A board that has fewer
-# lowers its clock, and its voltage with it, so it loses less than in proportion.
-_WATTS_PER_TFLOPS = {
-    "pascal": (25, 25),
-    "volta": (20, 2.2),
-    "turing": (20, 1.8),
-    "ampere": (15, 1.6),
-    "ampere-rtx": (13, 2.2),
-    "ada": (8.7, 1.9),
-    "hopper": (9, 1.05),
-    "blackwell": (8, 0.75),
-    "blackwell-rtx": (8, 1.5),
-}
-_OTHER_WATTS_PER_TFLOPS = (10, 1.3)
+# A board with too few watts lowers its clock, and its voltage with it. So it loses less speed
+# than in proportion.
 _THROTTLE_EXPONENT = 0.75
 _BOARD_W = 30  # memory and fans take about this much first
 
 _CYCLES_PER_TAP = {"channels-last": 0.06, "channels-first": 0.08, "native": 0.2, "direct": 1.6}
-
-# These reach their fp32 peak only by dual issue, which a matmul's loads get in the way of.
-_DUAL_ISSUE = ("ampere-rtx", "ada", "hopper", "blackwell", "blackwell-rtx")
 
 
 def _pad(size: int, multiple: int) -> int:
@@ -58,7 +43,7 @@ class _Units:
         self._power = (power, *_optional(factors.FORMAT_POWER.get(number_format)))
         self._halved = self.is_tensor and target.halved
 
-        share = 0.78 if not self.is_tensor and target.lineage in _DUAL_ISSUE else 0.92
+        share = 0.78 if not self.is_tensor and target.traits.dual_issue else 0.92
         if self._halved:
             share = 0.98
         if target.grade == "geforce":
@@ -67,7 +52,7 @@ class _Units:
         tflops = peak_tflops(device, dtype)
         self._flops_per_ms = share * tflops * 1e9
 
-        watts = _WATTS_PER_TFLOPS.get(target.lineage, _OTHER_WATTS_PER_TFLOPS)[self.is_tensor]
+        watts = target.traits.watts_per_tflops[self.is_tensor]
         wanted_w = watts * tflops / self.narrowing
         offered_w = device.power_w**2 / (device.power_w + _BOARD_W)
         self._throttled_flops_per_ms = tflops * 1e9 * (offered_w / wanted_w) ** _THROTTLE_EXPONENT

@@ -11,10 +11,11 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from optracker.devices import Device
-from optracker.devices.builtin import catalogue
+from optracker.devices.architectures import Architecture
+from optracker.devices.builtin import catalogue, traits_of
 from optracker.prediction.timing import factors
 from optracker.prediction.timing.factors import Factor, Scope
-from optracker.prediction.timing.hardware import grade, has_halved_tensor_rate, is_amd, lineage
+from optracker.prediction.timing.hardware import grade, has_halved_tensor_rate, is_amd
 
 
 class Resource(IntEnum):
@@ -59,7 +60,7 @@ class Target:
     """
 
     device: Device
-    lineage: str
+    traits: Architecture
     grade: str
     halved: bool
     owners: Mapping[Scope, str]
@@ -70,7 +71,7 @@ class Target:
         """The names of the coefficients that apply here."""
         return {
             factor.name if scope == "all" else f"{factor.name} @ {self.owners[scope]}": scope
-            for scope in factor.leeway
+            for scope in factor.prior_sigma
             if scope in self.owners
         }
 
@@ -102,11 +103,12 @@ class Target:
 
 @lru_cache(maxsize=1024)
 def target_of(device: Device, torch_version: tuple[int, int] | None) -> Target:
+    traits = traits_of(device)
     owners: dict[Scope, str] = {
         "all": "",
-        "lineage": lineage(device),
+        "arch_family": traits.family,
         "grade": grade(device),
-        "board": f"{lineage(device)} at {device.power_w:g} W",
+        "board": f"{traits.family} at {device.power_w:g} W",
         "gpu": device.catalogue_name,
     }
     if is_amd(device):
@@ -116,7 +118,7 @@ def target_of(device: Device, torch_version: tuple[int, int] | None) -> Target:
     cycles_per_ms = device.clock_mhz * 1e3
     return Target(
         device,
-        owners["lineage"],
+        traits,
         owners["grade"],
         has_halved_tensor_rate(device),
         owners,

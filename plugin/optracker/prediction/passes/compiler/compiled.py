@@ -5,12 +5,13 @@ from dataclasses import replace
 from optracker.costs import Work, count
 from optracker.costs.registry import UNKNOWN
 from optracker.prediction.graph import Draft, Graph
+from optracker.prediction.options import called_names
 from optracker.prediction.passes.native import SUMS
-from optracker.trace import Call, Operation
+from optracker.trace import Call, Operation, Trace
+from optracker.trace.caching import computed_once
 
 _GRAPHS = ("CompiledFunction", "CompiledFxGraph")
 _REGION = "Torch-Compiled Region"
-COMPILED_NAMES = (*_GRAPHS, _REGION)
 
 _ON_GPU = "torch.compile: fused kernels have no cost rule, and keep the traced fusion."
 _NOT_FUSED = "torch.compile: the regions were not fused, and are predicted operator by operator."
@@ -22,6 +23,12 @@ _GUESSED = (
 
 def is_compiled_graph(call: Call) -> bool:
     return call.name.startswith(_GRAPHS)
+
+
+@computed_once
+def ran_compiled(trace: Trace) -> bool:
+    ranges = {name for step in trace.records for name, *_ in step.ranges}
+    return any(name.startswith((*_GRAPHS, _REGION)) for name in called_names(trace) | ranges)
 
 
 def was_compiled(op: Operation) -> bool:

@@ -25,12 +25,12 @@ SAME_SIZE = 8  # tensors within this factor are walked by one kernel, as slices 
 
 
 def fuse(graph: Graph, scope: set[int | None], dispatch: str) -> Graph:
-    """`scope` holds the origins of the nodes that are compiled."""
+    """`scope` holds the forward_ids of the nodes that are compiled."""
     return _Fuser(graph, scope, dispatch).run()
 
 
 def is_fusible(action: Action) -> bool:
-    if action.syncs or action.exchange or action.has_product or not action.works:
+    if action.syncs or action.collective or action.has_product or not action.works:
         return False
     return "nll_loss" in action.call.name or not any(w.kind in _UNFUSED for w in action.works)
 
@@ -71,9 +71,9 @@ class _Fuser:
         nodes, fusible, external = self._draft.nodes, cache(is_fusible), cache(self._external)
         for at, node in enumerate(nodes):
             action = node.action
-            inside = node.origin in self._scope and node.stage != "optimizer"
+            inside = node.forward_id in self._scope and node.stage != "optimizer"
             if inside and not (
-                action.works or action.exchange or action.syncs or action is NOTHING
+                action.works or action.collective or action.syncs or action is NOTHING
             ):
                 nodes[at] = node.emptied()._replace(holds=())
             elif inside and fusible(action):
@@ -98,6 +98,10 @@ class _Fuser:
                     reads=tuple(kernel.reads),
                     writes=tuple(kernel.results - kernel.reads.keys()),
                 )
+        # Nothing is left of most nodes, and later passes need not walk them.
+        self._draft.nodes = [
+            n for n in nodes if n.action is not NOTHING or n.reads or n.writes or n.holds
+        ]
         return self._draft.finish(doubt=0.08 if self._kernels else 0)
 
     def _store(self, value: int) -> None:
@@ -109,7 +113,7 @@ class _Fuser:
         values, works = self._graph.values, node.action.works
         elements = max(work.elements for work in works)
         kernel = self._kernel_for(at, node, elements)
-        for value in set(node.reads) - kernel.made:
+        for value in [v for v in dict.fromkeys(node.reads) if v not in kernel.made]:
             self._store(value)
             size_bytes, dtype = values[value].size_bytes, values[value].dtype
             so_far_bytes = kernel.reads.get(value, 0) + elements * dtype_bytes(dtype or "float32")
@@ -168,7 +172,7 @@ class _Fuser:
 
     def _merge(self, kernel: _Kernel, other: _Kernel) -> None:
         del self._kernels[other]
-        for value in other.reads.keys() - kernel.made:
+        for value in [v for v in other.reads if v not in kernel.made]:
             kernel.reads[value] = max(other.reads[value], kernel.reads.get(value, 0))
             self._reader[value] = kernel
         self._maker |= {value: kernel for value in other.made if self._maker.get(value) is other}
@@ -193,9 +197,9 @@ class _Fuser:
         works = action.works
         if sum(work.is_product for work in works) == 1 or "convolution" in action.call.name:
             works = tuple(_laid_out(work) for work in works if work.kind not in _COPIES)
-        exchange = action.exchange and action.exchange._replace(host_ms=0.0)
-        compiled = replace(action, works=works, dispatch=self._dispatch, exchange=exchange)
-        return compiled if works or exchange else action
+        collective = action.collective and action.collective._replace(host_ms=0.0)
+        compiled = replace(action, works=works, dispatch=self._dispatch, collective=collective)
+        return compiled if works or collective else action
 
 
 def _laid_out(work: Work) -> Work:

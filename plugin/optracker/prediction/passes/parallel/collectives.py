@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from optracker.prediction.graph import ACCUMULATE_GRAD, NOTHING, Action, Exchange, Graph, Node
+from optracker.prediction.graph import ACCUMULATE_GRAD, NOTHING, Action, CollectiveOp, Graph, Node
 from optracker.trace import Call
 
 
-def exchanging(exchange: Exchange) -> Action:
-    return Action(Call(exchange.collective), dispatch="operator", exchange=exchange)
+def communicating(collective: CollectiveOp) -> Action:
+    return Action(Call(collective.kind), dispatch="operator", collective=collective)
 
 
 def waiting(beside: Node, results: Iterable[int]) -> Node:
@@ -17,7 +17,7 @@ def waiting(beside: Node, results: Iterable[int]) -> Node:
     return beside.beside(NOTHING, results)
 
 
-class Sweep(NamedTuple):
+class ModelPass(NamedTuple):
     """One forward or backward pass. A step has several under accumulation, or in a GAN.
 
     Attributes:
@@ -29,27 +29,29 @@ class Sweep(NamedTuple):
     is_last: bool = False
 
 
-def sweeps(graph: Graph) -> list[Sweep]:
+def model_passes(graph: Graph) -> list[ModelPass]:
     """Those that run the model, and not only a loss or a metric."""
     nodes = graph.nodes
     found = [
-        sweep
-        for sweep in _all_sweeps(nodes)
-        if any(nodes[at].action.has_product or accumulates(nodes[at]) for at in sweep.positions)
+        model_pass
+        for model_pass in _all_passes(nodes)
+        if any(
+            nodes[at].action.has_product or accumulates(nodes[at]) for at in model_pass.positions
+        )
     ]
     learning = [s for s in found if any(accumulates(nodes[at]) for at in s.positions)]
     last = set(learning[-1:])
-    for sweep, following in pairwise(learning):
-        between = nodes[sweep.positions.stop : following.positions.start]
+    for model_pass, following in pairwise(learning):
+        between = nodes[model_pass.positions.stop : following.positions.start]
         ranges = (
             graph.operations[node.op].user_range for node in between if node.stage == "optimizer"
         )
         if any(".step" in (name or "") for name in ranges):
-            last.add(sweep)
-    return [sweep._replace(is_last=sweep in last) for sweep in found]
+            last.add(model_pass)
+    return [model_pass._replace(is_last=model_pass in last) for model_pass in found]
 
 
-def _all_sweeps(nodes: list[Node]) -> Iterator[Sweep]:
+def _all_passes(nodes: list[Node]) -> Iterator[ModelPass]:
     stages = (
         (at, n.stage.replace("rerun", "backward"))
         for at, n in enumerate(nodes)
@@ -58,7 +60,7 @@ def _all_sweeps(nodes: list[Node]) -> Iterator[Sweep]:
     for stage, run in groupby(stages, key=lambda pair: pair[1]):
         positions = [at for at, _ in run]
         if stage != "optimizer":
-            yield Sweep(stage == "backward", range(positions[0], positions[-1] + 1))
+            yield ModelPass(stage == "backward", range(positions[0], positions[-1] + 1))
 
 
 def accumulates(node: Node) -> bool:

@@ -1,17 +1,18 @@
 """DistributedDataParallel: buckets of gradients, all-reduced while backward goes on."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import cache
 
 from optracker.costs.work import streaming
-from optracker.prediction.graph import Action, Draft, Exchange, Graph, Group, Node, Value
+from optracker.prediction.graph import Action, CollectiveOp, Draft, Graph, Group, Node, Value
+from optracker.prediction.graph.unfold import unfolded
 from optracker.prediction.passes.parallel.collectives import (
     accumulates,
-    exchanging,
+    communicating,
     gradient_of,
-    sweeps,
+    model_passes,
     waiting,
 )
 from optracker.trace import dtype_bytes, tensors_in
@@ -36,30 +37,50 @@ def without_buckets(graph: Graph) -> Graph:
 
 
 def all_reduce_gradients(graph: Graph, group: Group) -> Graph:
-    """A bucket holds one dtype, and goes once it is full. Backward ends when all are back."""
+    """Each bucket is sent once it is full. Backward ends when all are back."""
     draft, copies = Draft(graph), cache(_copies)
-    sizes_bytes: dict[int | None, float] = {}
-    for sweep in (sweep for sweep in sweeps(graph) if sweep.is_last):
-        filled_bytes: Counter[str] = Counter()
-        ready = [at for at in sweep.positions if accumulates(graph.nodes[at])]
+    nodes, copy_numbers, _ = unfolded(graph)
+    sizes_bytes: dict[object, float] = {}
+    for backward in (each for each in model_passes(graph) if each.is_last):
+        ready = [at for at in backward.positions if accumulates(graph.nodes[at])]
+        gradients = {at: _gradient(graph, graph.nodes[at]) for at in ready}
+        runs = [run for run in zip(nodes, copy_numbers, strict=True) if run[0] in gradients]
+        for at, copy in runs:
+            if gradient := gradients[at]:
+                sizes_bytes[gradient_of(graph, graph.nodes[at]), copy] = gradient.size_bytes
+        for at, gradient in gradients.items():
+            if gradient and not _fills_bucket(graph.nodes[at]):
+                copying = copies(gradient.elements, gradient.dtype or "float32")
+                draft.after[at].append(_in_last(graph.nodes[at].beside(copying)))
         sent: list[int] = []
-        for at in ready:
-            node = graph.nodes[at]
-            if (gradient := _gradient(graph, node)) is not None:
-                dtype = gradient.dtype or "float32"
-                sizes_bytes[gradient_of(graph, node)] = gradient.size_bytes
-                filled_bytes[dtype] += math.ceil(gradient.size_bytes)
-                if not _fills_bucket(node):
-                    draft.after[at].append(_in_last(node.beside(copies(gradient.elements, dtype))))
-            limit_bytes = 1 if at == ready[-1] else _BUCKET_BYTES if sent else _FIRST_BUCKET_BYTES
-            for dtype in [dtype for dtype, size in filled_bytes.items() if size >= limit_bytes]:
-                action = exchanging(Exchange("all_reduce", filled_bytes.pop(dtype), group))
-                sent.append(draft.add(Value(0)))
-                draft.after[at].append(_in_last(node.beside(action, (), sent[-1:])))
-        end = sweep.positions[-1]
+        for (at, size_bytes), in_copies in _buckets(runs, gradients).items():
+            action = communicating(CollectiveOp("all_reduce", size_bytes, group))
+            action = replace(action, only_in=frozenset(in_copies))
+            sent.append(draft.add(Value(0)))
+            draft.after[at].append(_in_last(graph.nodes[at].beside(action, (), sent[-1:])))
+        end = backward.positions[-1]
         draft.after[end].append(_in_last(waiting(graph.nodes[end], sent)))
     draft.add(Value(sum(sizes_bytes.values()), role="communication", before=True, after=True))
     return draft.finish()
+
+
+def _buckets(
+    runs: list[tuple[int, int]], gradients: dict[int, Value | None]
+) -> dict[tuple[int, int], list[int]]:
+    """For the node that fills a bucket and the bucket's bytes, the copies of the block that do.
+
+    A bucket holds one dtype. It may span blocks, so the copies of a folded block differ.
+    """
+    filled_bytes: Counter[str] = Counter()
+    buckets: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for at, copy in runs:
+        if gradient := gradients[at]:
+            filled_bytes[gradient.dtype or "float32"] += math.ceil(gradient.size_bytes)
+        limit_bytes = _BUCKET_BYTES if buckets else _FIRST_BUCKET_BYTES
+        for dtype, size_bytes in list(filled_bytes.items()):
+            if size_bytes >= limit_bytes or (size_bytes and (at, copy) == runs[-1]):
+                buckets[at, filled_bytes.pop(dtype)].append(copy)
+    return buckets
 
 
 def _gradient(graph: Graph, node: Node) -> Value | None:

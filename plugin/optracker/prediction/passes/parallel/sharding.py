@@ -11,21 +11,24 @@ from typing import Literal, NamedTuple
 
 from optracker.costs.arguments import FLOATS
 from optracker.costs.work import streaming
-from optracker.prediction.graph import Action, Draft, Exchange, Graph, Group, Node, Value
-from optracker.prediction.passes.blocks import ROOT, block_finder
+from optracker.prediction.graph import Action, CollectiveOp, Draft, Graph, Group, Node, Value
+from optracker.prediction.graph.blocks import ROOT, block_finder
 from optracker.prediction.passes.parallel.collectives import (
-    Sweep,
+    ModelPass,
     accumulates,
-    exchanging,
+    communicating,
     gradient_of,
-    sweeps,
+    model_passes,
     waiting,
 )
 from optracker.prediction.passes.resizing import resized_action
+from optracker.prediction.timing.collectives import Collective
 from optracker.trace import dtype_bytes
 
 # FSDP2's hooks, for each collective: 40 plain operations under a fake process group.
 _HOST_MS = 0.3
+_SCATTER: Collective = "reduce_scatter"
+_REDUCE: Collective = "all_reduce"
 _ASSUMED = "FSDP is taken to wrap each block as a unit. Without a wrap policy it needs more memory."
 
 
@@ -62,19 +65,27 @@ class _Sharder:
         self.draft = Draft(graph)
         self._graph, self._how = graph, sharding
         self._block_of = block_finder(graph.parameters, graph.facts.sharded_modules)
+        self._numbered_block_of = block_finder(graph.parameters)
         # A trace that was sharded already holds the buffers, and the kernels that fill them.
         self._own = sharding.recorded == 1
-        self._exchanging, self._copy = cache(exchanging), cache(_copy)
+        self._communicating, self._copy = cache(communicating), cache(_copy)
         self._gathered: dict[str, int] = {}
         self._made: set[int] = set()
         self._weights_bytes: Counter[str] = Counter()
+        self._all_weights_bytes = 0
         for value in graph.values:
             if value.role == "parameter":
                 module = (
                     None if value.parameter is None else graph.parameters[value.parameter].module
                 )
-                size_bytes = _as(value, sharding.gathered).size_bytes * sharding.recorded
-                self._weights_bytes[self._block_of(module) or ROOT] += round(size_bytes)
+                unit = self._block_of(module) or ROOT
+                size_bytes = round(_as(value, sharding.gathered).size_bytes * sharding.recorded)
+                self._weights_bytes[unit] += size_bytes * self._copies_in(unit, value)
+                self._all_weights_bytes += size_bytes * value.copies
+
+    def _copies_in(self, unit: str, value: Value) -> int:
+        """A unit around folded blocks holds all copies of their values. One inside holds one."""
+        return 1 if self._numbered_block_of(unit) else value.copies
 
     def divide_state(self) -> None:
         draft, share = self.draft, self._how.recorded / self._how.shards.gpus
@@ -92,41 +103,41 @@ class _Sharder:
                 draft.values[at] = value.scaled(share)._replace(stream=stream)
 
     def communicate(self) -> None:
-        found = sweeps(self._graph)
+        found = model_passes(self._graph)
         is_fresh = True
-        for sweep, following in zip_longest(found, found[1:]):
-            spans = self._spans(sweep)
+        for model_pass, following in zip_longest(found, found[1:]):
+            spans = self._spans(model_pass)
             if self._how.stage == 3 or is_fresh:
-                self._gather(sweep, spans, keeps_root=bool(following and following.backward))
-            is_fresh = sweep.is_last
-            if sweep.backward and (self._how.stage > 1 or sweep.is_last):
-                self._reduce(sweep, spans)
+                self._gather(model_pass, spans, keeps_root=bool(following and following.backward))
+            is_fresh = model_pass.is_last
+            if model_pass.backward and (self._how.stage > 1 or model_pass.is_last):
+                self._reduce(model_pass, spans)
         if self._how.stage < 3 and self._own:
-            whole_bytes = sum(self._weights_bytes.values())
-            self.draft.add(Value(whole_bytes, role="communication", before=True, after=True))
+            whole = Value(self._all_weights_bytes, role="communication", before=True, after=True)
+            self.draft.add(whole)
 
-    def _spans(self, sweep: Sweep) -> dict[str, range]:
+    def _spans(self, model_pass: ModelPass) -> dict[str, range]:
         """Where each unit runs, in that order. The root encloses the others."""
         graph, first, last = self._graph, dict[str, int](), dict[str, int]()
-        for at in sweep.positions:
+        for at in model_pass.positions:
             unit = self._block_of(graph.module_of(graph.nodes[at])) or ROOT
             first.setdefault(unit, at)
             last[unit] = at
         spans = {unit: range(at, last[unit] + 1) for unit, at in first.items() if unit != ROOT}
-        return {ROOT: sweep.positions, **spans}
+        return {ROOT: model_pass.positions, **spans}
 
-    def _gather(self, sweep: Sweep, spans: dict[str, range], keeps_root: bool) -> None:
+    def _gather(self, model_pass: ModelPass, spans: dict[str, range], keeps_root: bool) -> None:
         """Each unit is gathered while the one before it runs. The root stays for backward."""
         draft, nodes, is_brief = self.draft, self._graph.nodes, self._how.stage == 3
         batches: Literal["each", "first"] = "each" if is_brief else "first"
-        prefetch = sweep.positions.start
+        prefetch = model_pass.positions.start
         for unit, span in spans.items():
             if not (size_bytes := self._weights_bytes[unit]):
                 continue
-            if not (sweep.backward and unit == ROOT and ROOT in self._gathered):
+            if not (model_pass.backward and unit == ROOT and ROOT in self._gathered):
                 whole = self._gathered[unit] = self._buffer(size_bytes * is_brief, "weights")
-                gather = self._exchanging(
-                    Exchange("all_gather", size_bytes, self._how.shards, _HOST_MS)
+                gather = self._communicating(
+                    CollectiveOp("all_gather", size_bytes, self._how.shards, _HOST_MS)
                 )
                 unpack = self._copy(size_bytes * self._own * is_brief, 1.0)
                 draft.before[prefetch].append(
@@ -139,11 +150,11 @@ class _Sharder:
             if is_brief and not (unit == ROOT and keeps_root):
                 draft.after[span[-1]].append(waiting(nodes[span[-1]], [self._gathered.pop(unit)]))
 
-    def _reduce(self, sweep: Sweep, spans: dict[str, range]) -> None:
+    def _reduce(self, model_pass: ModelPass, spans: dict[str, range]) -> None:
         """A unit's gradients are packed and scattered when its backward ends."""
         draft, how, graph = self.draft, self._how, self._graph
         batches: Literal["each", "last"] = "each" if how.stage > 1 else "last"
-        wholes = self._whole_gradients(sweep)
+        wholes = self._whole_gradients(model_pass)
         ends = {unit: span[-1] for unit, span in spans.items()}
         sent: list[int] = []
         previous: list[int] = []
@@ -156,25 +167,25 @@ class _Sharder:
             )
             # The buffer before is free once its collective is through.
             added = [node.beside(pack, [*wholes[unit], *previous], [packed])]
-            for kind, group, share in (
-                ("reduce_scatter", how.shards, 1),
-                ("all_reduce", how.replicas, 1 / how.shards.gpus),
+            for kind, group, sent_bytes in (
+                (_SCATTER, how.shards, size_bytes),
+                (_REDUCE, how.replicas, size_bytes / how.shards.gpus),
             ):
                 if group.gpus > 1:
                     sent.append(draft.add(Value(0)))
-                    exchange = self._exchanging(Exchange(kind, size_bytes * share, group, _HOST_MS))  # type: ignore[arg-type]
-                    added.append(node.beside(exchange, [packed], sent[-1:]))
+                    action = self._communicating(CollectiveOp(kind, sent_bytes, group, _HOST_MS))
+                    added.append(node.beside(action, [packed], sent[-1:]))
             draft.after[ends[unit]] += (_in(batches, each) for each in added)
             previous = [packed]
-        end = sweep.positions[-1]
+        end = model_pass.positions[-1]
         draft.after[end].append(_in(batches, waiting(graph.nodes[end], sent + previous)))
 
-    def _whole_gradients(self, sweep: Sweep) -> dict[str, dict[int, Value]]:
+    def _whole_gradients(self, model_pass: ModelPass) -> dict[str, dict[int, Value]]:
         """By unit. Backward now writes temporaries, and AccumulateGrad makes the shards."""
         draft, graph, how = self.draft, self._graph, self._how
         wholes: dict[str, dict[int, Value]] = defaultdict(dict)
         names, shards = {}, {}
-        for at in sweep.positions:
+        for at in model_pass.positions:
             node = graph.nodes[at]
             if not accumulates(node) or (gradient := gradient_of(graph, node)) is None:
                 continue
@@ -189,8 +200,9 @@ class _Sharder:
                     )
                     shards[at] = gradient
                     self._made.add(gradient)
-            wholes[self._block_of(graph.module_of(node)) or ROOT][held] = value
-        for at in sweep.positions if names else ():
+            unit = self._block_of(graph.module_of(node)) or ROOT
+            wholes[unit][held] = value.scaled(self._copies_in(unit, value))
+        for at in model_pass.positions if names else ():
             node = draft.nodes[at].renamed(names)
             draft.nodes[at] = (
                 node._replace(writes=(*node.writes, shards[at])) if at in shards else node

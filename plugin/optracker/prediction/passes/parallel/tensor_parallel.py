@@ -13,10 +13,12 @@ from typing import Literal
 from optracker.costs.attention import SDPA
 from optracker.costs.work import Matmul
 from optracker.errors import OpTrackerError
-from optracker.prediction.graph import AUTOCAST, Action, Draft, Exchange, Graph, Group, Node
-from optracker.prediction.passes.batch_size import batched_values, fixed_sizes, scaled_with_batch
+from optracker.prediction.feature import Feature, Move, Rewrite
+from optracker.prediction.graph import AUTOCAST, Action, CollectiveOp, Draft, Graph, Group, Node
+from optracker.prediction.graph.axes import name_axes, values_with
+from optracker.prediction.passes.batch_size import fixed_sizes, scaled_with_batch
 from optracker.prediction.passes.linears import Linear, find_linears
-from optracker.prediction.passes.parallel.collectives import exchanging, waiting
+from optracker.prediction.passes.parallel.collectives import communicating, waiting
 from optracker.prediction.passes.resizing import resized, resized_action
 from optracker.trace import tensors_in
 
@@ -25,6 +27,18 @@ Style = Literal["colwise", "rowwise"]
 # DTensor's dispatch, for each collective: 90 plain operations under a fake process group.
 _HOST_MS = 0.7
 _BOTTLENECK = 8  # a layer that narrows by more than this, as an adapter's does, starts no pair
+
+
+class TensorParallel(Feature):
+    name = "tensor_parallel"
+    needs = "dataflow"
+    reorders = True
+    moves = (Move(1, search="common"), *(Move(n, search="thorough", effort=4) for n in (2, 4, 8)))
+
+    def apply(self, step: Rewrite) -> None:
+        if step.changes(self.name):
+            step.apply(name_axes)
+            step.apply(split_layers, step.options.mesh.group("tensor"))
 
 
 def linear_styles(graph: Graph, linears: list[Linear]) -> dict[int, Style]:
@@ -94,14 +108,15 @@ def split_layers(graph: Graph, group: Group) -> Graph:
     for linear in split:
         links.connect(linear, styles[linear.parameter])
     for at in lookups if tables else ():  # each GPU looks up a part of the vocabulary
-        origin = graph.nodes[at].origin
-        back = (p for p, n in enumerate(graph.nodes) if n.origin == origin and n.action.works)
+        forward_id = graph.nodes[at].forward_id
+        back = (
+            p for p, n in enumerate(graph.nodes) if n.forward_id == forward_id and n.action.works
+        )
         links.scatter_result(list(back))
     links.scatter_gradients()
     weights = [(v, draft.values[at]) for at, v in enumerate(graph.values) if v.role == "parameter"]
-    whole = sum(old.size_bytes for old, new in weights if old == new) / sum(
-        v.size_bytes for v, _ in weights
-    )
+    whole_bytes = sum(old.size_bytes * old.copies for old, new in weights if old == new)
+    whole = whole_bytes / sum(old.size_bytes * old.copies for old, _ in weights)
     note = f"Under tensor parallelism {whole:.0%} of the weights stay whole: they are in no pair."
     return draft.finish(*[note] * (whole > 0.1), doubt=0.05)
 
@@ -123,7 +138,7 @@ def _check(graph: Graph, styles: dict[int, Style], gpus: int) -> None:
 
 def _shrunk(graph: Graph, parameters: set[int | None], products: set[int], group: Group) -> Draft:
     """Every value and kernel at one GPU's share, but for the matmuls at `products`."""
-    draft, share, batched = Draft(graph), 1 / group.gpus, batched_values(graph)
+    draft, share, batched = Draft(graph), 1 / group.gpus, values_with(graph, "batch")
     old, new = graph.values, draft.values
     for at, value in enumerate(old):
         if (at in batched and value.role != "input") or value.parameter in parameters:
@@ -167,7 +182,7 @@ class _Links:
         self._gathered: dict[int, int] = {}
         self._done: set[tuple[int, str]] = set()
         self._last_backward: dict[int, int] = {}
-        self._split, self._exchanging = cache(_split), cache(exchanging)
+        self._split, self._communicating = cache(_split), cache(communicating)
 
     def connect(self, linear: Linear, style: Style) -> None:
         nodes = self._draft.nodes
@@ -207,8 +222,11 @@ class _Links:
             whole = self._draft.add(values[result].temporary())
             for at in (at for at in positions if at not in backward):
                 nodes[at] = nodes[at]._replace(writes=(*nodes[at].writes, whole))
-                exchange, wait = self._blocking("reduce_scatter", nodes[at], [], whole)
-                self._draft.after[at] += exchange._replace(updates=(result,), reads=(result,)), wait
+                collective, wait = self._blocking("reduce_scatter", nodes[at], [], whole)
+                self._draft.after[at] += (
+                    collective._replace(updates=(result,), reads=(result,)),
+                    wait,
+                )
             if backward:
                 first, last = backward[0], backward[-1]
                 whole = self._draft.add(values[result].temporary())
@@ -232,8 +250,8 @@ class _Links:
         reads: Iterable[int],
         whole: int,
     ) -> tuple[Node, Node]:
-        action = self._exchanging(
-            Exchange(kind, self._draft.values[whole].size_bytes, self._group, _HOST_MS)
+        action = self._communicating(
+            CollectiveOp(kind, self._draft.values[whole].size_bytes, self._group, _HOST_MS)
         )
         return node.beside(action, reads, [whole]), waiting(node, [whole])
 

@@ -1,13 +1,11 @@
-"""What a GPU does in one step: an ordered list of nodes, and the values that they pass on.
+"""The graph's types: values, actions, nodes, and the draft in which a pass rewrites them."""
 
-Passes rewrite a graph. Time and memory read the result, and know nothing of the passes.
-"""
-
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from optracker.costs import Work, count
 from optracker.prediction.timing.collectives import Collective
@@ -15,6 +13,8 @@ from optracker.trace import Call, Operation, Parameter, RunFacts, dtype_bytes
 
 Stage = Literal["forward", "rerun", "backward", "optimizer", "other"]
 """A trace's phases, and forward work that checkpointing runs again."""
+
+Axis = Literal["batch"]
 
 
 class Value(NamedTuple):
@@ -25,7 +25,9 @@ class Value(NamedTuple):
         role: A storage's, or "communication".
         parameter: The position of the parameter that it is, or belongs to, or is a copy of.
         before, after: Whether it is there when the step starts, and still when it ends.
-        stream: The one that allocates it. Each keeps its freed memory to itself.
+        stream: The CUDA stream that allocates it. Each stream keeps its freed memory to itself.
+        copies: How many equal values it stands for, if it was recorded in a folded block.
+        axes: The named axes with which its size grows. `name_axes` sets them.
     """
 
     size_bytes: float
@@ -35,13 +37,15 @@ class Value(NamedTuple):
     before: bool = False
     after: bool = False
     stream: str = "compute"
+    copies: int = 1
+    axes: frozenset[Axis] = frozenset()
 
     @property
     def elements(self) -> float:
         return self.size_bytes / dtype_bytes(self.dtype or "float32")
 
     def scaled(self, ratio: float) -> "Value":
-        return self._replace(size_bytes=self.size_bytes * ratio)
+        return Value(self.size_bytes * ratio, *self[1:])
 
     def in_dtype(self, dtype: str) -> "Value":
         return Value(self.elements * dtype_bytes(dtype), dtype, *self[2:])
@@ -63,10 +67,10 @@ class Group(NamedTuple):
     sharers: int = 1
 
 
-class Exchange(NamedTuple):
-    """`host_ms` is the time of the Python code around it."""
+class CollectiveOp(NamedTuple):
+    """One call of a collective. `host_ms` is the time of the Python code around it."""
 
-    collective: Collective
+    kind: Collective
     size_bytes: float
     group: Group
     host_ms: float = 0.0
@@ -78,16 +82,18 @@ class Action:
 
     Attributes:
         call: In its dtypes on the target. Only `works` follow a change of sizes.
-        dispatch: How the host gets to it, as in `Lowered`.
+        dispatch: How the host gets to it, as in `Launch`.
         syncs: Whether the host waits for its end.
-        exchange: A collective. It runs beside the kernels until a node reads its result.
+        collective: A collective. It runs beside the kernels until a node reads its result.
+        only_in: In a folded block, the copies in which it runs. Empty means in all of them.
     """
 
     call: Call
     works: tuple[Work, ...] = ()
     dispatch: str = "fused"
     syncs: bool = False
-    exchange: Exchange | None = None
+    collective: CollectiveOp | None = None
+    only_in: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, name: str, *works: Work) -> "Action":
@@ -112,11 +118,11 @@ class Node(NamedTuple):
 
     Attributes:
         op: The position of the recorded operation that it counts for.
-        reads: It starts with the value of each tensor of the call.
-        writes: The values that it makes. One that was made before starts a new life.
-        updates: Those of `reads` that it changes in place.
+        reads: The values that it reads, starting with that of each tensor of the call.
+        writes: The values that it makes. A value that was made before starts a new life.
+        updates: The values among `reads` that it changes in place.
         holds: Values that stay alive until its end, although it does not read them.
-        origin: A forward computation has this in common with its rerun and its backward.
+        forward_id: A number that a forward computation shares with its rerun and its backward.
         batches: In which batches of an accumulation cycle it runs.
         times: How many equal runs it stands for.
     """
@@ -128,7 +134,7 @@ class Node(NamedTuple):
     writes: tuple[int, ...] = ()
     updates: tuple[int, ...] = ()
     holds: tuple[int, ...] = ()
-    origin: int | None = None
+    forward_id: int | None = None
     batches: Literal["each", "first", "last"] = "each"
     times: int = 1
 
@@ -139,11 +145,13 @@ class Node(NamedTuple):
         self, action: Action, reads: Iterable[int] = (), writes: Iterable[int] = ()
     ) -> "Node":
         """A new node that counts for the same operation."""
-        return Node(action, self.op, self.stage, tuple(reads), tuple(writes), (), (), self.origin)
+        return Node(
+            action, self.op, self.stage, tuple(reads), tuple(writes), (), (), self.forward_id
+        )
 
     def emptied(self) -> "Node":
         """What is left of a node that is taken out: Python still holds what it held."""
-        return Node(NOTHING, self.op, self.stage, (), (), (), self.holds, self.origin)
+        return Node(NOTHING, self.op, self.stage, (), (), (), self.holds, self.forward_id)
 
     def renamed(self, names: Mapping[int, int]) -> "Node":
         action, op, stage, reads, writes, updates, holds, *rest = self
@@ -156,11 +164,27 @@ class Node(NamedTuple):
         return tuple.__new__(Node, (action, op, stage, *ids, *rest))
 
 
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """A row of equal blocks, of which one stands for the `copies` between the first and the last.
+
+    Attributes:
+        twins: For each recorded operation of that block, the operations that it stands for, in
+            the order in which they ran.
+        outer: The recorded operations of the first and of the last block.
+    """
+
+    copies: int
+    twins: Mapping[int, tuple[int, ...]]
+    outer: frozenset[int]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """
+    """One step on one GPU.
+
     Attributes:
-        operations: The recorded ones, which know each node's module and line.
+        operations: The recorded operations, which know each node's module and line.
         has_dataflow: Whether the trace had storages. If not, only the weights are values.
         notes: What passes had to assume.
         doubt: What those assumptions add to the range, as the logarithm of a ratio.
@@ -174,6 +198,7 @@ class Graph:
     has_dataflow: bool = True
     notes: tuple[str, ...] = ()
     doubt: float = 0.0
+    folds: tuple[Fold, ...] = ()
 
     @cached_property
     def actions(self) -> set[Action]:
@@ -185,15 +210,49 @@ class Graph:
 
     @cached_property
     def was_autocast(self) -> bool:
-        return any(op.autocast for op in self.operations)
+        return any(self.operations[node.op].autocast for node in self.nodes)
 
     @cached_property
-    def derived(self) -> dict[str, Any]:
-        """Where timing and memory keep what is the same for every GPU."""
-        return {}
+    def standing(self) -> dict[int, Fold]:
+        """The fold of each recorded operation that stands for several."""
+        return {op: fold for fold in self.folds for op in fold.twins}
+
+    def copies_of(self, node: Node) -> int:
+        return self.standing[node.op].copies if node.op in self.standing else 1
 
     def module_of(self, node: Node) -> str | None:
         return self.operations[node.op].module
+
+    def lint(self) -> None:
+        """Raise `ValueError` if a pass has left the graph inconsistent. Tests call it."""
+        for fault in self._faults():
+            raise ValueError(fault)
+
+    def _faults(self) -> Iterator[str]:
+        if self.values[UNKNOWN].size_bytes:
+            yield "The value that stands for unknown tensors has a size."
+        for at, (size_bytes, *_) in enumerate(self.values):
+            if not 0 <= size_bytes < math.inf:
+                yield f"Value {at} has a size of {size_bytes} bytes."
+        twins = {op for fold in self.folds for ops in fold.twins.values() for op in ops}
+        dropped = twins - self.standing.keys()
+        unwritten = {value for node in self.nodes for value in node.writes} - {UNKNOWN}
+        for at, node in enumerate(self.nodes):
+            name = f"Node {at} ({node.action.call.name})"
+            if not 0 <= node.op < len(self.operations) or node.op in dropped:
+                yield f"{name} counts for operation {node.op}, which the graph does not hold."
+            for value in node.reads + node.writes + node.updates + node.holds:
+                if not 0 <= value < len(self.values):
+                    yield f"{name} uses value {value}, which does not exist."
+            unwritten.difference_update(node.writes)
+            for value in unwritten.intersection(node.reads) if node.action.works else ():
+                if not self.values[value].before:
+                    yield f"{name} reads value {value} before any node has written it."
+            for work in node.action.works:
+                if not all(
+                    0 <= n < math.inf for n in (work.flops, work.moved_bytes, work.launches)
+                ):
+                    yield f"{name} has impossible work: {work}."
 
     def __repr__(self) -> str:
         return "\n".join(

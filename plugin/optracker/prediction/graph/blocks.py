@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 
 from optracker.trace import Parameter
 
 ROOT = ""
 
 
+@lru_cache(maxsize=16)
 def block_finder(
-    parameters: Iterable[Parameter], chosen: Iterable[str] | None = None
+    parameters: tuple[Parameter, ...], chosen: tuple[str, ...] | None = None
 ) -> Callable[[str | None], str | None]:
     """From a module to its block, or None outside them all.
 

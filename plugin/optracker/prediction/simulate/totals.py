@@ -7,9 +7,10 @@ from statistics import fmean
 
 from optracker.costs import metrics_of
 from optracker.prediction.graph import Graph
-from optracker.prediction.modelled import Timed, TimedStep
 from optracker.prediction.result import BLACKLISTED, PredictedOperation
+from optracker.prediction.simulate.modelled import Timed, TimedStep
 from optracker.trace import Call, Listing, Operation, tensors_in
+from optracker.trace.caching import computed_once
 from optracker.trace.listing import does_no_work
 
 
@@ -29,7 +30,7 @@ class Totals:
 def add_up(steps: Sequence[TimedStep]) -> Totals:
     totals = Totals()
     for step, share in zip(steps, shares(steps), strict=True):
-        totals.host_ms += share * sum([task.host_ms for task in step.tasks])
+        totals.host_ms += share * step.replay.host_ms
         for timed, runs, stage, op in step.entries:
             weight, (_, device_ms, syncs) = share * runs, timed.task
             if syncs:
@@ -51,7 +52,7 @@ def add_up(steps: Sequence[TimedStep]) -> Totals:
 
 
 def shares(steps: Sequence[TimedStep]) -> list[float]:
-    """Of the run, for which each stands."""
+    """The fraction of the run that each tracked step represents. They sum to 1."""
     total = sum(step.step.weight for step in steps)
     return [step.step.weight / total if total else 1 / len(steps) for step in steps]
 
@@ -102,16 +103,15 @@ def _listed(op: Operation, timed: Timed, listing: Listing) -> PredictedOperation
     return PredictedOperation(op, *figures, not timed.unmodelled_ms, metrics)
 
 
+@computed_once
 def tokens_per_batch(graph: Graph) -> float:
     """As recorded: the most ids that the step looks up straight from its batch. 0 without any."""
-    if "tokens" not in graph.derived:
-        counts: dict[int | None, int] = defaultdict(int)
-        ids = {at for at, value in enumerate(graph.values) if value.role == "input"}
-        for node in graph.nodes:
-            if node.stage == "forward" and not ids.isdisjoint(node.reads):
-                op = graph.operations[node.op]
-                if node.action.call.name == "aten::embedding":
-                    counts[op.batch] = max(counts[op.batch], tensors_in(op.inputs)[1].numel)
-                ids.update(v for v in node.writes if "int" in (graph.values[v].dtype or ""))
-        graph.derived["tokens"] = fmean(counts.values()) if counts else 0.0
-    return float(graph.derived["tokens"])
+    counts: dict[int | None, int] = defaultdict(int)
+    ids = {at for at, value in enumerate(graph.values) if value.role == "input"}
+    for node in graph.nodes:
+        if node.stage == "forward" and not ids.isdisjoint(node.reads):
+            op = graph.operations[node.op]
+            if node.action.call.name == "aten::embedding":
+                counts[op.batch] = max(counts[op.batch], tensors_in(op.inputs)[1].numel)
+            ids.update(v for v in node.writes if "int" in (graph.values[v].dtype or ""))
+    return fmean(counts.values()) if counts else 0.0

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -57,6 +57,7 @@ class _Builder:
         self._values = [Value(0), *(self._value(storage) for storage in step.storages)]
         self._pieces: dict[tuple[int, Stage, bool, bool], list[_Piece]] = {}
         self._made: dict[int | None, list[int]] = defaultdict(list)
+        self._without_sync = cache(partial(replace, syncs=False))
         self._nodes: list[Node] = []
         self._starts_us: list[float] = []
 
@@ -90,26 +91,39 @@ class _Builder:
             self._nodes.append(Node(NOTHING, position, "other", writes=tuple(batch)))
             self._starts_us.append(op.start_us)
             return
-        origin: int | None = position
+        forward_id: int | None = position
         undoes_autocast = False
         if stage == "backward":
-            origin = op.forward
-            if origin is not None and op.call.name == "ToCopyBackward0":
-                undoes_autocast = self._step.operations[origin].call.name not in CASTS
+            forward_id = op.forward
+            if forward_id is not None and op.call.name == "ToCopyBackward0":
+                undoes_autocast = self._step.operations[forward_id].call.name not in CASTS
         key = (id(op.call), stage, op.autocast is not None, undoes_autocast)
         pieces = self._pieces.get(key)
         if pieces is None:
             pieces = self._pieces[key] = self._split(op.call, *key[1:])
         action, is_nested, _ = pieces[0]
         if is_nested:
-            self._add_pieces(position, stage, origin, pieces)
+            self._add_pieces(position, stage, forward_id, pieces)
             return
         if action.syncs and not would_sync(self._step, op):
-            action = replace(action, syncs=False)
+            action = self._without_sync(action)
         updates = tuple([v + 1 for v in op.writes if v + 1 not in made]) if op.writes else ()
         writes = self._with_scratch(made, op.call, op.end_us) if len(made) > 1 else tuple(made)
         self._nodes.append(
-            _node((action, position, stage, _ids(op.reads), writes, updates, (), origin, "each", 1))
+            _node(
+                (
+                    action,
+                    position,
+                    stage,
+                    _ids(op.reads),
+                    writes,
+                    updates,
+                    (),
+                    forward_id,
+                    "each",
+                    1,
+                )
+            )
         )
         self._starts_us.append(op.start_us)
 
@@ -140,7 +154,7 @@ class _Builder:
         return Action(call, () if on_host else count(call), dispatch, reads_back(call))
 
     def _add_pieces(
-        self, position: int, stage: Stage, origin: int | None, pieces: list[_Piece]
+        self, position: int, stage: Stage, forward_id: int | None, pieces: list[_Piece]
     ) -> None:
         op, storages = self._step.operations[position], self._step.storages
         spans_us = op.child_spans_us or (op.start_us,) * 2 * pieces[-1].place
@@ -156,11 +170,11 @@ class _Builder:
                 reads = nested[tensors.start : tensors.stop]
             elif not only_delegates(op.call.name):
                 reads = self._around_autocast(op, action.call, inputs, made[number])
-            else:  # the first release did not say which call read what
+            else:  # the trace does not say which nested call read what
                 later = {value for values in made[number:] for value in values}
                 reads = (UNKNOWN,) * len(tensors) + tuple(v for v in inputs if v not in later)
             if action.syncs and not would_sync(self._step, op):
-                action = replace(action, syncs=False)
+                action = self._without_sync(action)
             updates = reads[:1] if action.call.name[-1] == "_" else ()
             own = made[number]
             writes = (
@@ -169,7 +183,7 @@ class _Builder:
                 else tuple(own)
             )
             self._nodes.append(
-                _node((action, position, stage, reads, writes, updates, (), origin, "each", 1))
+                _node((action, position, stage, reads, writes, updates, (), forward_id, "each", 1))
             )
             self._starts_us.append(spans_us[2 * place - 2])
 

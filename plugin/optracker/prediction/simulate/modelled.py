@@ -3,23 +3,24 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from optracker.costs.registry import UNKNOWN
-from optracker.costs.work import Work
 from optracker.devices import Device
-from optracker.prediction.graph import Action, Exchange, Graph, Stage
+from optracker.prediction.graph import Action, CollectiveOp, Graph, Stage
+from optracker.prediction.graph.unfold import Issued, collectives_of, unfolded, unfolded_operations
 from optracker.prediction.libraries import Libraries
-from optracker.prediction.replay import Task, Transfer
+from optracker.prediction.simulate.replay import Order, Replay, Task, Transfer
 from optracker.prediction.timing.calibrated import corrections
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.collectives import collective_ms
-from optracker.prediction.timing.host import Lowered, time_host
+from optracker.prediction.timing.host import Launch, time_host
 from optracker.prediction.timing.kernels import time_kernel
 from optracker.prediction.timing.spreads import is_grouped
 from optracker.prediction.timing.terms import Target
 from optracker.trace import Operation, Step
+from optracker.trace.caching import computed_once
 
 # NCCL's kernels take SMs and bandwidth from those beside them. Judged: one GPU cannot show it.
 DRAG = 0.15
@@ -78,19 +79,17 @@ class Entry(NamedTuple):
 
 
 class TimedStep:
-    """`tasks` and `transfers` are what the replay gets. `entries` hold the same, for summing."""
+    """A step on one GPU. `entries` hold the times of `replay` in a form that is easy to sum."""
 
     def __init__(
         self,
         step: Step,
         graph: Graph,
-        tasks: list[Task],
-        transfers: list[Transfer],
+        replay: Replay,
         entries: list[Entry],
         operations: list[Timed] | None = None,
     ) -> None:
-        self.step, self.graph, self.entries = step, graph, entries
-        self.tasks, self.transfers = tasks, transfers
+        self.step, self.graph, self.replay, self.entries = step, graph, replay, entries
         self._operations = operations
 
     @property
@@ -98,9 +97,10 @@ class TimedStep:
         """For each recorded operation, all the nodes that count for it."""
         if self._operations is None:
             numbers: list[tuple[int, ...]] = [()] * len(self.step.operations)
-            kinds, _, order, _ = _schedule(self.graph)
-            for node, number in zip(self.graph.nodes, order, strict=True):
-                numbers[node.op] += (number,)
+            kinds, _, (pieces, sequence), _ = _schedule(self.graph)
+            order = (number for _, piece in sequence for number in pieces[piece])
+            for op, number in zip(unfolded_operations(self.graph), order, strict=True):
+                numbers[op] += (number,)
             sums = dict.fromkeys(numbers, Timed())
             for alike in sums:
                 for number in alike:
@@ -117,103 +117,92 @@ class _Kind(NamedTuple):
 
 
 class _Schedule(NamedTuple):
-    """What is the same on every GPU.
+    """The part of timing a graph that is the same on every GPU.
 
     Attributes:
-        order: For each node, its position in `kinds`.
-        exchanges: Each with the position of its node, and of the first node that waits for it.
+        counts, order: Of the unfolded graph's nodes, each given by its position in `kinds`.
+        collectives: Each with the number of equal runs that it stands for.
     """
 
     kinds: list[_Kind]
     counts: Counter[int]
-    order: list[int]
-    exchanges: list[tuple[Exchange, int, int]]
+    order: Order
+    collectives: list[tuple[Issued, int]]
 
 
+@computed_once
 def _schedule(graph: Graph) -> _Schedule:
-    if "schedule" not in graph.derived:
-        # Syncs and unmodelled kernels are reported by their operation, so each is its own kind.
-        named = {a for a in graph.actions if a.syncs or any(w.kind == UNKNOWN for w in a.works)}
-        numbers: dict[object, int] = {}
-        kinds: list[_Kind] = []
-        order = []
-        for node in graph.nodes:
-            key = node.action, node.stage, node.times, node.action in named and node.op
-            number = numbers.get(key)
-            if number is None:
-                number = numbers[key] = len(kinds)
-                kinds.append(_Kind(node.action, node.stage, node.times, node.op))
-            order.append(number)
-        graph.derived["schedule"] = _Schedule(kinds, Counter(order), order, exchanges_of(graph))
-    schedule: _Schedule = graph.derived["schedule"]
-    return schedule
+    # Syncs and unmodelled kernels are reported by their operation, so each is its own kind.
+    named = {a for a in graph.actions if a.syncs or any(w.kind == UNKNOWN for w in a.works)}
+    numbers: dict[object, int] = {}
+    kinds: list[_Kind] = []
+    kind_of = []
+    for node in graph.nodes:
+        key = node.action, node.stage, node.times, node.action in named and node.op
+        number = numbers.get(key)
+        if number is None:
+            number = numbers[key] = len(kinds)
+            kinds.append(_Kind(node.action, node.stage, node.times, node.op))
+        kind_of.append(number)
+    nodes, _, cuts = unfolded(graph)
+    issued = collectives_of(graph)
+    order = Order.of(list(map(kind_of.__getitem__, nodes)), (each[1:] for each in issued), cuts)
+    counts: Counter[int] = Counter()
+    for piece, runs in Counter(piece for _, piece in order.sequence).items():
+        counts.update({kind: n * runs for kind, n in Counter(order.pieces[piece]).items()})
+    collectives = [(each, graph.nodes[nodes[each.start]].times) for each in issued]
+    return _Schedule(kinds, counts, order, collectives)
 
 
-def exchanges_of(graph: Graph) -> list[tuple[Exchange, int, int]]:
-    found: list[tuple[Exchange, int, int]] = []
-    pending: dict[int, int] = {}
-    for at, node in enumerate(graph.nodes if any(a.exchange for a in graph.actions) else ()):
-        for value in node.reads if pending else ():
-            if (number := pending.pop(value, None)) is not None:
-                found[number] = (*found[number][:2], at)
-        if node.action.exchange:
-            pending |= dict.fromkeys(node.writes, len(found))
-            found.append((node.action.exchange, at, len(graph.nodes)))
-    return found
-
-
-def launches(graph: Graph, libraries: Libraries) -> list[Lowered]:
+def launches(graph: Graph, libraries: Libraries) -> list[Launch]:
     """For each recorded operation, the kernels of all nodes that count for it."""
     kernels = {action: libraries.launch(action.works) for action in graph.actions}
-    found = [Lowered((), "fused")] * len(graph.operations)
-    for node in graph.nodes:
-        (works, dispatch, syncs), action = found[node.op], node.action
-        dispatch = action.dispatch if dispatch == "fused" else dispatch
-        found[node.op] = Lowered(
-            works + kernels[action] * node.times, dispatch, syncs or action.syncs
-        )
+    found = [Launch((), "fused")] * len(graph.operations)
+    for at, op in zip(unfolded(graph).nodes, unfolded_operations(graph), strict=True):
+        (works, dispatch, syncs), node = found[op], graph.nodes[at]
+        dispatch = node.action.dispatch if dispatch == "fused" else dispatch
+        works += kernels[node.action] * node.times
+        found[op] = Launch(works, dispatch, syncs or node.action.syncs)
     return found
 
 
 def time_graph(
     step: Step, graph: Graph, libraries: Libraries, target: Target, fitted: Coefficients
 ) -> TimedStep:
-    kinds, counts, order, exchanges = _schedule(graph)
-
-    @cache
-    def timed(works: tuple[Work, ...], dispatch: str, syncs: bool) -> Timed:
-        return _time(Lowered(libraries.launch(works), dispatch, syncs), target, fitted)
+    kinds, counts, order, collectives = _schedule(graph)
 
     entries, tasks = [], []
     for number, (action, stage, times, op) in enumerate(kinds):
-        each = timed(action.works, action.dispatch, action.syncs)
-        if action.exchange:
-            each = each.plus(Timed(Task(action.exchange.host_ms, 0.0)))
+        each = _time(Launch(action.works, action.dispatch, action.syncs), libraries, target, fitted)
+        if action.collective:
+            each = each.plus(Timed(Task(action.collective.host_ms, 0.0)))
         entries.append(Entry(each, counts[number] * times, stage, step.operations[op]))
         tasks.append(Task(times * each.task.host_ms, times * each.task.device_ms, action.syncs))
-    durations_ms = {each: _exchange_ms(each, target.device) for each in {e[0] for e in exchanges}}
+    duration_ms = cache(partial(_collective_ms, device=target.device))
     transfers = [
-        Transfer(durations_ms[each] * graph.nodes[at].times, at, before, each.group, DRAG)
-        for each, at, before in exchanges
+        Transfer(duration_ms(each) * times, start, wait, each.group, DRAG)
+        for (each, start, wait), times in collectives
     ]
-    return TimedStep(step, graph, [tasks[number] for number in order], transfers, entries)
+    return TimedStep(step, graph, Replay(tasks, transfers, order), entries)
 
 
-def _exchange_ms(exchange: Exchange, device: Device) -> float:
-    collective, size_bytes, (gpus, nodes, sharers), _ = exchange
+def _collective_ms(collective: CollectiveOp, device: Device) -> float:
+    kind, size_bytes, (gpus, nodes, sharers), _ = collective
     if sharers > 1:
         network_gb_per_s = max(device.network_gb_per_s / sharers, 0.001)
         gpus_per_node = max(device.gpus_per_node // sharers, 1)
         device = replace(device, network_gb_per_s=network_gb_per_s, gpus_per_node=gpus_per_node)
     # A last node that is not full is as slow as a full one.
-    return collective_ms(collective, size_bytes, device, -(-gpus // nodes) * nodes, nodes)
+    return collective_ms(kind, size_bytes, device, -(-gpus // nodes) * nodes, nodes)
 
 
-def _time(lowered: Lowered, target: Target, fitted: Coefficients) -> Timed:
+@lru_cache(maxsize=65536)
+def _time(call: Launch, libraries: Libraries, target: Target, fitted: Coefficients) -> Timed:
+    launch = call._replace(works=libraries.launch(call.works))
     corrected = corrections(target.device, fitted)
     device_ms = compute_ms = unmodelled_ms = flops = moved_bytes = launches = grouped_ms = 0.0
     product_flops: dict[str, float] = {}
-    for work in lowered.works:
+    for work in launch.works:
         ms, compute_bound = time_kernel(work, target, fitted)
         ms *= corrected.of(work)
         device_ms += ms
@@ -225,7 +214,7 @@ def _time(lowered: Lowered, target: Target, fitted: Coefficients) -> Timed:
         if work.is_product:
             product_flops[work.dtype] = product_flops.get(work.dtype, 0) + work.flops
             grouped_ms += ms * is_grouped(work)
-    task = Task(corrected.host * time_host(lowered, target, fitted), device_ms, lowered.syncs)
+    task = Task(corrected.host * time_host(launch, target, fitted), device_ms, launch.syncs)
     return Timed(
         task, compute_ms, unmodelled_ms, flops, moved_bytes, launches, product_flops, grouped_ms
     )

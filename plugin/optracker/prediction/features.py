@@ -1,0 +1,51 @@
+"""Every what-if's feature, in the order in which their passes run.
+
+What differs least between predictions comes first, so that its graphs are shared.
+"""
+
+from collections.abc import Iterator
+
+from optracker.prediction.data import DataWait
+from optracker.prediction.feature import Feature, Move
+from optracker.prediction.passes.accumulation import Accumulation
+from optracker.prediction.passes.attention import AttentionBackend
+from optracker.prediction.passes.batch_size import BatchSize
+from optracker.prediction.passes.checkpointing import Checkpointing
+from optracker.prediction.passes.compiler.compile import Compile
+from optracker.prediction.passes.fp8 import Fp8
+from optracker.prediction.passes.native import TorchVersion
+from optracker.prediction.passes.optimizer import OptimizerStyle
+from optracker.prediction.passes.parallel.layout import Gpus, Nodes, Strategy
+from optracker.prediction.passes.parallel.tensor_parallel import TensorParallel
+from optracker.prediction.passes.precision import Precision, Tf32
+from optracker.prediction.passes.quantize import Quantize
+from optracker.prediction.result import Prediction
+from optracker.trace import Trace
+
+FEATURES: dict[str, Feature] = {
+    feature.name: feature
+    for feature in (
+        TorchVersion(),
+        Precision(),
+        Tf32(),
+        Quantize(),
+        BatchSize(),
+        TensorParallel(),
+        Fp8(),
+        AttentionBackend(),
+        Checkpointing(),
+        Compile(),
+        OptimizerStyle(),
+        Gpus(),
+        Nodes(),
+        Strategy(),
+        Accumulation(),
+        DataWait(),
+    )
+}
+
+
+def moves_for(trace: Trace, step: Prediction) -> Iterator[tuple[Feature, Move]]:
+    """The single changes that could be made to a predicted step."""
+    for feature in FEATURES.values():
+        yield from ((feature, move) for move in feature.moves if feature.applies(move, trace, step))

@@ -1,0 +1,36 @@
+"""What a GPU does in one step: an ordered list of nodes, and the values that they pass on.
+
+Passes rewrite a graph. Time and memory read the result, and know nothing of the passes.
+"""
+
+from optracker.prediction.graph.ir import (
+    ACCUMULATE_GRAD,
+    AUTOCAST,
+    NOTHING,
+    UNKNOWN,
+    Action,
+    CollectiveOp,
+    Draft,
+    Fold,
+    Graph,
+    Group,
+    Node,
+    Stage,
+    Value,
+)
+
+__all__ = [
+    "ACCUMULATE_GRAD",
+    "AUTOCAST",
+    "NOTHING",
+    "UNKNOWN",
+    "Action",
+    "CollectiveOp",
+    "Draft",
+    "Fold",
+    "Graph",
+    "Group",
+    "Node",
+    "Stage",
+    "Value",
+]

@@ -1,0 +1,68 @@
+"""Naming the axes with which each value grows, by following them through the dataflow."""
+
+from dataclasses import replace
+
+from optracker.costs.arguments import integers
+from optracker.prediction.graph.ir import ACCUMULATE_GRAD, UNKNOWN, Axis, Graph, Node
+from optracker.trace import tensors_in
+
+_BATCH: frozenset[Axis] = frozenset({"batch"})
+_FACTORIES = ("aten::zeros", "aten::ones", "aten::full", "aten::rand", "aten::randn", "aten::empty")
+_REPEATS = ("aten::expand", "aten::repeat")
+
+
+def name_axes(graph: Graph) -> Graph:
+    """Set `Value.axes`. A pass that resizes runs right after it, so that no value lacks them."""
+    batched = _batched_values(graph)
+    values = [
+        value._replace(axes=_BATCH) if at in batched else value
+        for at, value in enumerate(graph.values)
+    ]
+    return replace(graph, values=values)
+
+
+def values_with(graph: Graph, axis: Axis) -> set[int]:
+    return {at for at, value in enumerate(graph.values) if axis in value.axes}
+
+
+def _batched_values(graph: Graph) -> set[int]:
+    """The values that hold something for each sample."""
+    values = graph.values
+    batched = {
+        at for at, value in enumerate(values) if value.role == "input" and value.elements > 1
+    }
+    derived, forward_ids = set(batched), set()
+    for node in graph.nodes:
+        if node.stage == "optimizer" or node.action.call.name == ACCUMULATE_GRAD:
+            continue
+        if node.stage == "backward":
+            is_batched = node.forward_id in forward_ids
+        else:
+            is_batched = not derived.isdisjoint(node.reads) or _makes_batch(graph, node)
+        if is_batched:
+            forward_ids.add(node.forward_id)
+            derived.update(node.writes + node.updates)
+    batched = {
+        v for v in derived if values[v].role in ("activation", "input") and values[v].elements > 1
+    }
+    batched -= {at for at in batched if values[at].parameter is not None}
+    # Backward sums over the batch on its way to whatever forward used for all samples.
+    for node in (node for node in reversed(graph.nodes) if node.stage == "backward"):
+        results, is_shared = node.writes + node.updates, node.forward_id not in forward_ids
+        if node.action.call.name == ACCUMULATE_GRAD or (
+            is_shared and node.forward_id is not None and node.action.works
+        ):
+            batched.difference_update(node.reads)
+        elif results and batched.isdisjoint(results) and not node.action.has_product:
+            sizes = {values[value].elements for value in results}
+            batched.difference_update([v for v in node.reads if values[v].elements in sizes])
+    return batched - {UNKNOWN}
+
+
+def _makes_batch(graph: Graph, node: Node) -> bool:
+    """Whether it gives each sample a row: of a mask, of a first state or of a class token."""
+    call, size = node.action.call, graph.facts.batch_size
+    if call.name in _REPEATS:
+        is_one_row = all(tensor.shape[:1] == (1,) for tensor in tensors_in(call.inputs))
+        return is_one_row and size != 1 and integers(call, 1)[:1] == (size,)
+    return call.name in _FACTORIES and size != 1 and integers(call, 0)[:1] == (size,)

@@ -1,0 +1,100 @@
+"""The what-ifs `gpus`, `nodes` and `strategy`: which of DDP and sharding the mesh calls for."""
+
+import math
+from typing import Literal
+
+from optracker.devices import Device
+from optracker.errors import OpTrackerError
+from optracker.parsing import PRECISIONS
+from optracker.prediction.feature import Feature, Move, Rewrite
+from optracker.prediction.graph import Group
+from optracker.prediction.options import Options
+from optracker.prediction.passes.parallel.ddp import all_reduce_gradients, without_buckets
+from optracker.prediction.passes.parallel.sharding import Sharding, shard
+from optracker.trace import Trace, dtype_bytes
+from optracker.trace.caching import computed_once
+from optracker.what_ifs import WhatIfs
+
+ZERO_STAGES: dict[str, Literal[1, 2, 3]] = {"zero1": 1, "zero2": 2, "fsdp": 3, "hsdp": 3}
+
+
+class Gpus(Feature):
+    name = "gpus"
+
+    def check_device(self, asked: WhatIfs, device: Device) -> None:
+        gpus = asked.gpus or 1
+        if (asked.nodes or 1) > gpus:
+            raise OpTrackerError(
+                f"gpus={gpus} cannot fill nodes={asked.nodes}. gpus is the total over all nodes."
+            )
+        if gpus % (asked.tensor_parallel or 1):
+            raise OpTrackerError(
+                f"tensor_parallel={asked.tensor_parallel} does not divide gpus={gpus}. "
+                "Set gpus to a multiple of it."
+            )
+
+    def phrase(self, options: Options) -> str | None:
+        if options.gpus == 1:
+            return None
+        nodes = f" on {options.nodes} nodes" if options.nodes > 1 else ""
+        ways = [Strategy().label(options.strategy)] if options.ranks > 1 else []
+        if options.tensor_parallel > 1:
+            ways.append(f"tensor parallelism over {options.tensor_parallel}")
+        return f"{options.gpus} GPUs{nodes} with {' and '.join(ways)}"
+
+
+class Nodes(Feature):
+    """It needs no pass: the mesh tells which collectives cross the network."""
+
+    name = "nodes"
+
+
+class Strategy(Feature):
+    name = "strategy"
+    moves = (
+        Move("ddp", "DDP", "common"),
+        Move("zero1", "ZeRO-1"),
+        Move("zero2", "ZeRO-2", "thorough"),
+        Move("fsdp", "FSDP", "common", frees_memory=True),
+        Move("hsdp", "HSDP", "thorough"),
+    )
+
+    def undo(self, step: Rewrite) -> None:
+        facts = step.trace.facts
+        if (facts.world_size or 1) > 1 or facts.strategy == "ddp":
+            step.apply(without_buckets)
+
+    def apply(self, step: Rewrite) -> None:
+        mesh, recorded = step.options.mesh, recorded_shards(step.trace)
+        if step.options.is_sharded:
+            stage = ZERO_STAGES[step.options.strategy]
+            groups = mesh.group("shard"), mesh.group("data")
+            dtypes = gather_dtype(step), step.trace.facts.reduce_dtype
+            step.apply(shard, Sharding(stage, *groups, *dtypes, recorded))
+            return
+        if recorded > 1:
+            step.apply(shard, Sharding(3, Group(1), recorded=recorded))
+        if mesh.data > 1 and step.trains:
+            step.apply(all_reduce_gradients, mesh.group("data"))
+
+
+def gather_dtype(step: Rewrite) -> str | None:
+    """The dtype in which FSDP hands the weights to forward. None is their own."""
+    return step.trace.facts.gather_dtype or PRECISIONS[step.options.precision][1]
+
+
+@computed_once
+def recorded_shards(trace: Trace) -> int:
+    """Into how many parts the traced run divided its weights."""
+    facts, step = trace.facts, trace.records[0]
+    if facts.origin == "dry" or (facts.world_size or 1) == 1:
+        return 1
+    if facts.strategy in ZERO_STAGES:
+        replicas = (facts.nodes or 1) if facts.strategy == "hsdp" else 1
+        return max((facts.world_size or 1) // replicas, 1)
+    # A plain loop does not say, but FSDP2's parameters have their whole shapes.
+    held_bytes = sum(storage.size_bytes for storage in step.storages if storage.role == "parameter")
+    if not held_bytes or not any(name.startswith("FSDP::") for name, *_ in step.ranges):
+        return 1
+    whole_bytes = sum(math.prod(p.shape) * dtype_bytes(p.dtype) for p in trace.parameters)
+    return max(round(whole_bytes / held_bytes), 1)

@@ -1,0 +1,1 @@
+"""A graph's time and memory on one GPU."""
