@@ -10,7 +10,7 @@ from fitting.fit_collectives import read_rows
 from optracker import OperationTracker, dry_run, get_device, load_trace, predict
 from optracker.analysis import assess
 from optracker.prediction.graph.blocks import block_finder
-from optracker.prediction.graph.unfold import collectives_of
+from optracker.prediction.graph.unfold import collectives_of, unfolded_operations
 from optracker.prediction.libraries import libraries_of
 from optracker.prediction.pipeline import graph_of
 from optracker.prediction.resolving import resolve_options
@@ -58,11 +58,12 @@ class Sent(NamedTuple):
 def sent(trace, **what_ifs):
     options = resolve_options(trace, gpus=8, **what_ifs)
     graph = graph_of(trace, 0, options, libraries_of(trace, H100, options))
+    ops = unfolded_operations(graph)
     return [
         Sent(
             each.size_bytes * (-1 if each.kind == "reduce_scatter" else 1),
-            graph.nodes[after].op,
-            graph.nodes[before].op,
+            ops[after],
+            ops[before],
         )
         for each, after, before in collectives_of(graph)
     ]

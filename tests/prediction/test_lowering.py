@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from optracker import OperationTracker, OpTrackerError, get_device, predict
+from optracker.prediction.graph.unfold import unfolded
 from optracker.prediction.libraries import libraries_of
 from optracker.prediction.passes import autocast
 from optracker.prediction.pipeline import graph_of
@@ -21,7 +22,8 @@ from tracing import Function, leaf, track
 def kernels(trace, gpu="A100", phase=None, **what_ifs):
     options = resolve_options(trace, **what_ifs)
     libraries = libraries_of(trace, get_device(gpu), options)
-    nodes = graph_of(trace, 0, options, libraries).nodes
+    graph = graph_of(trace, 0, options, libraries)
+    nodes = [graph.nodes[at] for at in unfolded(graph).nodes]
     return [w for n in nodes if phase in (None, n.stage) for w in libraries.launch(n.action.works)]
 
 

@@ -106,6 +106,7 @@ def _fuse(draft: Draft, runs: list[int], backward: list[int], kept: _Kept, used:
     needed = used.union(*(nodes[at].reads for at in sums))
     gradients = (v for v in made if v in needed or draft.values[v].role == "gradient")
     given = {v for at in merged for v in nodes[at].reads} - recorded - set(made) - set(first.reads)
+    given -= {value for at in sums for value in nodes[at].writes}
     weights = (value for value in first.reads if draft.values[value].role == "parameter")
     reads = (*given, *first.reads[: kept.inputs], *weights, *outputs[: kept.outputs], *saved)
     writes = (*gradients, *map(draft.add, kept.backward))
