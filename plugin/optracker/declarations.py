@@ -10,7 +10,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Declaration(NamedTuple):
-    """All that the code, the docstrings and the flags need to know about one setting.
+    """One setting, as the code, the docstrings and the flags need to know it.
 
     Attributes:
         parse: Takes a value as people type it, and gives the one that is kept.

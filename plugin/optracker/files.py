@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def working_folder() -> Path:
-    """Where the user started the program, also when Hydra has moved into a job's folder."""
+    """The folder where the user started the program, also when Hydra has moved into a job's."""
     hydra = sys.modules.get("hydra.core.hydra_config")
     if hydra is not None and hydra.HydraConfig.initialized():
         return Path(hydra.HydraConfig.get().runtime.cwd)

@@ -18,7 +18,7 @@ _PLAIN = re.compile(r"[\w./~ -]+|\d{1,3}(,\d{3})+")
 
 
 def parse_overrides(text: str) -> list[tuple[str, Any]]:
-    """Each override's dotted key and its value, in order."""
+    """The dotted key and the value of each override, in order."""
     return [_parse(override) for override in _split(text.lstrip("\ufeff").strip())]
 
 

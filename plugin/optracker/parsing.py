@@ -64,7 +64,7 @@ def number(value: Any, expected: str, allowed: Callable[[float], bool]) -> float
 
 
 def typed_number(typed: str) -> float:
-    """Like `float`, but it also reads 200,000 and 200k."""
+    """Read a number as `float` does, and also 200,000 and 200k."""
     digits, power = typed.strip(), 0
     if digits[-1:] in _POWERS:
         digits, power = digits[:-1].rstrip(), _POWERS[digits[-1]]
@@ -98,7 +98,7 @@ def word(value: Any) -> str:
 
 
 def items(value: Any) -> list[Any]:
-    """One item stands for a list of one, and text with commas for a list of its parts."""
+    """Read a list. One item stands for a list of one, and text with commas for its parts."""
     if isinstance(value, Mapping):
         refuse(value, "a list")
     if isinstance(value, str):

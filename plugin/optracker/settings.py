@@ -168,11 +168,11 @@ class Settings(WhatIfs):
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
-        """Like the constructor, but a key that does not exist is an `OpTrackerError`."""
+        """Make settings from a mapping. A key that does not exist is an `OpTrackerError`."""
         return cls(**{_known_key(key, SETTINGS): value for key, value in values.items()})
 
     def with_overrides(self, text: str | None = None) -> "Settings":
-        """These settings, beaten by those in `text`, by default OPTRACKER_OVERRIDES."""
+        """Apply the overrides in `text`, by default those of OPTRACKER_OVERRIDES."""
         if text is None:
             text = os.environ.get(OVERRIDES_VARIABLE, "")
         if not text.strip():

@@ -1,4 +1,4 @@
-"""From predictions to answers: the whole run, the verdict, plans and comparisons."""
+"""Turns predictions into answers: the whole run, the verdict, plans and comparisons."""
 
 from optracker.analysis.assessment import Assessment, assess
 from optracker.analysis.estimate import Estimate

@@ -1,4 +1,4 @@
-"""Where a predicted step's time goes. All times are per step."""
+"""Splits a predicted step's time into its parts. All times are per step."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -57,5 +57,5 @@ def costliest(
     """Predicted device time by label, largest first."""
     totals_ms: Counter[str] = Counter()
     for op in step.operations:
-        totals_ms[label(op.recorded)] += op.run_time_ms * trace.shares[op.step]  # type: ignore[assignment]
+        totals_ms[label(op.recorded)] += op.run_time_ms * trace.step_weights[op.step]  # type: ignore[assignment]
     return [(name, ms) for name, ms in totals_ms.most_common() if ms]

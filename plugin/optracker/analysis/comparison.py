@@ -14,7 +14,7 @@ from optracker.prediction.result import BLACKLISTED
 from optracker.trace import Listing, Operation, Trace
 
 
-class Key(NamedTuple):
+class Signature(NamedTuple):
     module: str | None
     phase: str
     name: str
@@ -22,7 +22,7 @@ class Key(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """Per step."""
+    """The calls and the time of one operation in one step."""
 
     calls: float = 0.0
     run_time_ms: float = 0.0
@@ -36,13 +36,13 @@ class Side(NamedTuple):
 
     trace: Trace
     step_ms: float
-    usage: Mapping[Key, Usage]
+    usage: Mapping[Signature, Usage]
     prediction: Prediction | None = None
     loaded_step_ms: float | None = None
 
 
 class OperationChange(NamedTuple):
-    key: Key
+    key: Signature
     before: Usage
     after: Usage
 
@@ -82,7 +82,7 @@ class Comparison:
 
     @property
     def change(self) -> float:
-        """Of the step: 0.05 is 5% slower."""
+        """The step's relative change: 0.05 is 5% slower."""
         before_ms, after_ms = self.before.step_ms, self.after.step_ms
         return 0.0 if _same(before_ms, after_ms) else after_ms / max(before_ms, 1e-9) - 1
 
@@ -90,7 +90,7 @@ class Comparison:
 def compare_predicted(
     before: Trace, after: Trace, device: Device, what_if: Mapping[str, Any]
 ) -> Comparison:
-    """On unanchored predictions without the wait for data: nothing that was timed enters."""
+    """Compare unanchored predictions without the wait for data, so no measured time enters."""
     sides = []
     for trace in _listed_alike(before, after):
         step = predict(trace, device, anchor=False, **{**what_if, "data_wait_ms": 0.0})
@@ -110,14 +110,14 @@ def compare_measured(before: Trace, after: Trace) -> Comparison:
         hidden = (op for step in trace.records for op in step.operations if trace.listing.hides(op))
         times_ms = [(op, op.run_time_ms or 0.0) for op in trace.operations]
         usage = _usage(trace, times_ms)
-        if hidden_ms := sum((op.run_time_ms or 0.0) * trace.shares[op.step] for op in hidden):
-            usage[Key(None, "other", BLACKLISTED, "")] = Usage(1, hidden_ms)
+        if hidden_ms := sum((op.run_time_ms or 0.0) * trace.step_weights[op.step] for op in hidden):
+            usage[Signature(None, "other", BLACKLISTED, "")] = Usage(1, hidden_ms)
         sides.append(Side(trace, trace.run_time_ms, usage))
     return _compare(*sides)
 
 
 def _listed_alike(*traces: Trace) -> list[Trace]:
-    """With both blacklists on each, or work that only one hides would look added or removed."""
+    """Give each trace both blacklists, or work that only one hides would look added or removed."""
     listing = Listing(
         metrics=(),
         blacklist_ops=sum((trace.listing.blacklist_ops for trace in traces), ()),
@@ -126,12 +126,12 @@ def _listed_alike(*traces: Trace) -> list[Trace]:
     return [replace(trace, listing=listing) for trace in traces]
 
 
-def _usage(trace: Trace, times_ms: Iterable[tuple[Operation, float]]) -> dict[Key, Usage]:
+def _usage(trace: Trace, times_ms: Iterable[tuple[Operation, float]]) -> dict[Signature, Usage]:
     shapes_of = PerCall(shapes)
-    grouped: dict[Key, list[Usage]] = defaultdict(list)
+    grouped: dict[Signature, list[Usage]] = defaultdict(list)
     for op, ms in times_ms:
-        if share := trace.shares[op.step]:
-            key = Key(owner(op), op.phase, op.name, shapes_of(op.call))
+        if share := trace.step_weights[op.step]:
+            key = Signature(owner(op), op.phase, op.name, shapes_of(op.call))
             grouped[key].append(Usage(share, share * ms))
     return {key: Usage(*map(math.fsum, zip(*parts, strict=True))) for key, parts in grouped.items()}
 

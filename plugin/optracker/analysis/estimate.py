@@ -1,4 +1,4 @@
-"""From one predicted step to the whole run: throughput, hours and cost."""
+"""Extends a predicted step to the whole run: throughput, hours and cost."""
 
 import math
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ class _Batching(NamedTuple):
 
     @classmethod
     def of_job(cls, facts: RunFacts) -> "_Batching":
-        """As the job itself would run, of which a dry run traces only a part."""
+        """The batching of the real job, of which a dry run traces only a part."""
         asked = facts.what_ifs or {}
         return cls(
             int(asked.get("batch_size") or facts.batch_size or 1),
@@ -105,7 +105,7 @@ class Estimate:
         what_if: Mapping[str, Any],
         settings: Settings,
     ) -> _E:
-        """For a prediction that has been made already."""
+        """Build the estimate around a prediction that has been made already."""
         length = RunLength.of(trace.facts, settings.total_steps)
         return cls(trace, prediction, what_if, length, _rent(prediction.device, what_if, settings))
 
@@ -128,7 +128,7 @@ class Estimate:
 
     @property
     def samples_per_s(self) -> float | None:
-        """Over all GPUs."""
+        """The throughput of all GPUs together."""
         return self._per_s(self.prediction.samples_per_step)
 
     @property

@@ -66,7 +66,7 @@ def _name(path: str) -> str:
 
 
 def _role(path: str, trace: Trace) -> str:
-    """Its name in its parent. The profiler's names, such as "Linear_7", count through the model."""
+    """A module's name in its parent. The profiler's names, such as "Linear_7", lose the count."""
     kind, _, number = _name(path).rpartition("_")
     return kind if number.isdigit() and kind == trace.modules.get(path) else _name(path)
 
@@ -86,7 +86,7 @@ def _children(paths: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _alike(siblings: list[str], form_of: dict[str, int]) -> list[tuple[str, list[str]]]:
-    """Each set of siblings that fold, under its name."""
+    """Group the siblings that do the same work, and name each group."""
     families: dict[tuple[str, int], list[tuple[int, str]]] = defaultdict(list)
     alike = []
     for path in siblings:

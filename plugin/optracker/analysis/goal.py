@@ -60,7 +60,7 @@ class Goal:
         )
 
     def unbeaten(self, estimates: Iterable[E]) -> list[E]:
-        """Those that no other beats in both time and cost, best first."""
+        """The estimates that no other beats in both time and cost, best first."""
         (_, measure), _ = _RANKINGS[self.rank_by]
         found: list[E] = []
         for estimate in sorted(estimates, key=measure):
@@ -89,7 +89,7 @@ class Goal:
         return [(title, best), (other_title, other)]
 
     def recommendation(self, estimates: Sequence[Estimate]) -> str:
-        """Which to pick or, where none will do, which comes nearest."""
+        """Say which estimate to pick or, if none will do, which comes nearest."""
         picks = self.picks(estimates)
         if not picks:
             return self._nearest(estimates)
@@ -104,7 +104,7 @@ class Goal:
         )
 
     def ties(self, title: str, pick: Estimate, estimates: Sequence[Estimate]) -> str:
-        """Those that the ranges do not tell from a pick, in what its title claims."""
+        """Name the estimates whose ranges overlap with the pick's in what its title claims."""
         sentences = []
         for claim, quality, span in (
             ("cheapest", "cheap", cost_span),
@@ -133,7 +133,7 @@ class Goal:
         return f"Nothing meets {self.limits}. Nearest: {_described(nearest, estimates)}{hint}."
 
     def _overshoot(self, estimate: Estimate) -> float:
-        """By what factor it misses the limit that it misses most."""
+        """The factor by which an estimate misses the deadline or the budget, whichever is worse."""
         cost_usd, hours = _cost_then_time(estimate)
         pairs = ((hours, self.deadline_hours), (cost_usd, self.budget_usd))
         return max(value / limit for value, limit in pairs if limit is not None)
@@ -177,7 +177,7 @@ def _memory_overshoot(estimate: Estimate) -> float:
 
 
 def _named(pick: Estimate, among: Sequence[Estimate]) -> str:
-    """Its hardware, and whatever else tells it from the others."""
+    """Name a pick by its hardware, and by whatever else tells it from the others."""
     name = pick.name
     if len({estimate.what_if.get("precision") for estimate in among}) > 1:
         name += f" in {pick.prediction.options.precision}"

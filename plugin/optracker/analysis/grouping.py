@@ -16,7 +16,7 @@ SEVERAL = "(several)"
 REST = "(the rest)"
 
 
-class Key(NamedTuple):
+class _GroupKey(NamedTuple):
     module: str
     name: str
     phase: str
@@ -25,7 +25,7 @@ class Key(NamedTuple):
 
 
 @dataclass(slots=True)
-class Group:
+class OperationGroup:
     """Operations that are alike.
 
     Attributes:
@@ -33,7 +33,7 @@ class Group:
         recorded_work: The FLOPs and bytes that go with `measured_ms`, if a GPU measured that.
     """
 
-    key: Key
+    key: _GroupKey
     layer: Layer | None
     run_time_ms: list[float]
     flops: list[float]
@@ -45,10 +45,10 @@ class Group:
     recorded_work: list[float] = field(default_factory=lambda: [0.0, 0.0])
 
     @classmethod
-    def empty(cls, key: Key, layer: Layer | None, gpus: int) -> "Group":
+    def empty(cls, key: _GroupKey, layer: Layer | None, gpus: int) -> "OperationGroup":
         return cls(key, layer, [0.0] * gpus, [0.0] * gpus, [0.0] * gpus)
 
-    def absorb(self, other: "Group") -> None:
+    def absorb(self, other: "OperationGroup") -> None:
         _add(self.run_time_ms, other.run_time_ms)
         _add(self.flops, other.flops)
         _add(self.moved_bytes, other.moved_bytes)
@@ -86,29 +86,31 @@ def _work(call: Call) -> tuple[float, float]:
     return sum(work.flops for work in arithmetic), sum(work.moved_bytes for work in works)
 
 
-def group_operations(assessment: Assessment) -> list[Group]:
-    """By folded module, name, phase, shapes and line."""
+def group_operations(assessment: Assessment) -> list[OperationGroup]:
+    """OperationGroup the operations by folded module, name, phase, shapes and line."""
     layers, gpus = assessment.layers, len(assessment.estimates)
-    shares = assessment.trace.shares
+    weights = assessment.trace.step_weights
     shapes_of, origin_of = PerCall(shapes), Origins(assessment.trace)
     work_of, on_gpu = PerCall(_work), assessment.trace.ran_on_gpu
-    groups: dict[Key, Group] = {}
-    by_identity: dict[int, Group] = {}
+    groups: dict[_GroupKey, OperationGroup] = {}
+    by_identity: dict[int, OperationGroup] = {}
 
-    def group_of(op: Operation) -> Group:
+    def group_of(op: Operation) -> OperationGroup:
         label = layer_label(op, layers)
         origin = origin_of(op)
         of = "" if origin is op else f"of {origin.name} "
-        key = Key(label, op.name, op.phase, of + shapes_of(origin.call), op.source or "")
+        key = _GroupKey(label, op.name, op.phase, of + shapes_of(origin.call), op.source or "")
         if key not in groups:
             module = owner(op)
-            groups[key] = Group.empty(key, None if module is None else layers[module], gpus)
+            groups[key] = OperationGroup.empty(
+                key, None if module is None else layers[module], gpus
+            )
         return by_identity.setdefault(id(op), groups[key])
 
     for gpu, estimate in enumerate(assessment.estimates):
         for op in estimate.prediction.operations:
             group = by_identity.get(id(op.recorded)) or group_of(op.recorded)
-            per_step = shares[op.step]
+            per_step = weights[op.step]
             group.run_time_ms[gpu] += op.run_time_ms * per_step
             group.flops[gpu] += op.flops * per_step
             flops, moved_bytes = work_of(op.recorded.call) if on_gpu else (0.0, 0.0)
@@ -126,33 +128,37 @@ def group_operations(assessment: Assessment) -> list[Group]:
     return list(groups.values())
 
 
-def condensed(groups: Iterable[Group], most: int) -> list[Group]:
-    """At most that many, costliest first. The cheap ones merge by name, and then into one."""
+def condensed(groups: Iterable[OperationGroup], most: int) -> list[OperationGroup]:
+    """Keep the `most` costliest groups. The cheap ones merge by name, and then into one."""
     rows = sorted(groups, key=_cost)
     if len(rows) <= most:
         return rows
     whole = most * 3 // 4
-    by_name = _merged(rows[whole:], lambda key: Key(SEVERAL, key.name, key.phase, SEVERAL, ""))
+    by_name = _merged(
+        rows[whole:], lambda key: _GroupKey(SEVERAL, key.name, key.phase, SEVERAL, "")
+    )
     room = most - whole - 1
-    rest = _merged(by_name[room:], lambda _: Key(SEVERAL, REST, "other", SEVERAL, ""))
+    rest = _merged(by_name[room:], lambda _: _GroupKey(SEVERAL, REST, "other", SEVERAL, ""))
     return sorted([*rows[:whole], *by_name[:room], *rest], key=_cost)
 
 
-def _cost(group: Group) -> tuple[bool, float]:
+def _cost(group: OperationGroup) -> tuple[bool, float]:
     return group.key.name != BLACKLISTED, -group.run_time_ms[0]  # that line is never merged
 
 
-def _merged(groups: Iterable[Group], coarser: Callable[[Key], Key]) -> list[Group]:
-    merged: dict[Key, Group] = {}
+def _merged(
+    groups: Iterable[OperationGroup], coarser: Callable[[_GroupKey], _GroupKey]
+) -> list[OperationGroup]:
+    merged: dict[_GroupKey, OperationGroup] = {}
     for group in groups:
         key = coarser(group.key)
         if key not in merged:
-            merged[key] = Group.empty(key, None, len(group.run_time_ms))
+            merged[key] = OperationGroup.empty(key, None, len(group.run_time_ms))
         merged[key].absorb(group)
     return sorted(merged.values(), key=_cost)
 
 
-def module_tree(groups: Iterable[Group]) -> list[Branch]:
+def module_tree(groups: Iterable[OperationGroup]) -> list[Branch]:
     """Every branch, costliest first. A parent comes before its children."""
     branches: dict[Layer | str, Branch] = {}
     for group in groups:

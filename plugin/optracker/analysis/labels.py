@@ -36,7 +36,7 @@ def _argument(value: Argument) -> str:
 
 
 def arguments(call: Call) -> str:
-    """All of them: "float32[8, 16], None, [1, 1]". Long lists are cut."""
+    """A call's arguments as text: "float32[8, 16], None, [1, 1]". Long lists are cut."""
     return ", ".join(map(_argument, call.inputs))
 
 

@@ -46,13 +46,15 @@ class Measured:
 
 
 def measured(trace: Trace) -> Measured | None:
-    """None unless the trace ran on a GPU and holds its kernels."""
+    """The measured figures, or None unless the trace ran on a GPU and holds its kernels."""
     steps = trace.records
     if not trace.ran_on_gpu or not any(map(_kernels, steps)):
         return None
 
     def per_step(figures: Iterable[float]) -> float:
-        return sum(trace.shares[s.index] * each for s, each in zip(steps, figures, strict=True))
+        return sum(
+            trace.step_weights[s.index] * each for s, each in zip(steps, figures, strict=True)
+        )
 
     busy_ms = per_step(_covered_ms(_kernels(step)) for step in steps)
     return Measured(
@@ -106,13 +108,13 @@ def _rate(operations: list[Operation], trace: Trace, device: Device | None) -> A
         flops_share = least_s / total_ms * 1e3
     if device and bytes_per_s:
         bandwidth_share = bytes_per_s / device.bandwidth_gb_per_s / 1e9
-    per_step_ms = sum((op.run_time_ms or 0.0) * trace.shares[op.step] for op in operations)
+    per_step_ms = sum((op.run_time_ms or 0.0) * trace.step_weights[op.step] for op in operations)
     name = operations[0].name
     return AchievedRate(name, per_step_ms, flops_per_s, bytes_per_s, flops_share, bandwidth_share)
 
 
 def _peak_tflops(work: Work, device: Device, facts: RunFacts) -> float:
-    """Only products run on tensor cores."""
+    """The peak rate for this work. Only products run on tensor cores."""
     peaks = device.peak_tflops
     number_format = work.dtype if work.is_product or work.dtype == "float64" else "float32"
     if number_format == "float32" and work.is_product:

@@ -145,7 +145,7 @@ def search(
 def at_largest_batches(
     trace: Trace, settings: Settings, lists: Lists, progress: Progress[Any] = iter
 ) -> Plan:
-    """Each choice at the largest batch that fits it, or at 1. The run keeps its samples."""
+    """Plan each choice at the largest batch that fits it, or at 1. The run keeps its samples."""
     _check(trace, settings)
     length = RunLength.of(trace.facts, settings.total_steps)._replace(shared=True, divisible=True)
 
@@ -168,7 +168,7 @@ def at_largest_batches(
 
 
 def choices(trace: Trace, settings: Settings, lists: Lists) -> list[Choice]:
-    """Each GPU with each combination of the listed values, on as few nodes as hold it."""
+    """Pair each GPU with each combination of the listed values, on as few nodes as hold it."""
     values = {name: [value] for name, value in settings.what_ifs.items()}
     for name, listed in lists.items():
         if not listed:

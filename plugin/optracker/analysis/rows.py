@@ -65,7 +65,7 @@ class Row(Estimate):
 
     @property
     def cautions(self) -> list[str]:
-        """Where the training would not be quite the same, or might not run."""
+        """Warnings that the training would not be quite the same, or might not run."""
         recipe, job, options = self.recipe, self._job, self.prediction.options
         own = job.global_batch(self.trace.facts.world_size or 1)
         found = []

@@ -33,7 +33,7 @@ class Saving(NamedTuple):
 
 
 def best_saving(plan: Plan, progress: Progress[Any] = iter) -> Saving | None:
-    """Each is tried alone on the best row and, if it frees memory, on half as many GPUs."""
+    """Try each change of arithmetic on the best row and, if it frees memory, on half the GPUs."""
     if not plan.allowed:
         return None
     best, found = plan.allowed[0], []

@@ -49,9 +49,9 @@ def code(
     if "checkpointing" in changes and job.checkpointing != "none":
         changes["checkpointing"] = "none"  # before it is applied anew
     settled = {name: value for name, value in what_if.items() if name not in Recipe._fields}
-    lines = [f"batch_size = {recipe.batch_size}  # for the DataLoader"] * bool(
-        trace.facts.batch_size
-    )
+    lines = []
+    if trace.facts.batch_size:
+        lines.append(f"batch_size = {recipe.batch_size}  # for the DataLoader")
     for name, value in (settled | changes).items():
         lines += filter(None, [FEATURES[name].code(value)])
 
@@ -103,7 +103,7 @@ def _call(function: str, arguments: list[str]) -> str:
 
 
 def _blocks(trace: Trace) -> str:
-    """Their classes, found through one member each, since a trace cannot import them."""
+    """Code that finds the blocks' classes by one member each, since a trace cannot import them."""
     block_of = block_finder(trace.parameters, trace.facts.sharded_modules)
     paths = filter(None, (block_of(parameter.module) for parameter in trace.parameters))
     members = {trace.modules.get(path): path for path in reversed(list(paths))}.values()
@@ -129,15 +129,14 @@ def _tensor_parallel(trace: Trace, recipe: Recipe, gpus: int, compiled: bool) ->
     gathered = {path for path, style in styles.items() if style == "colwise" and not inside(path)}
     splits = (
         f"    {json.dumps(path)}: parallel.{style.title()}Parallel("
-        f"{'output_layouts=Replicate()' * (path in gathered)}),"
+        f"{'output_layouts=Replicate()' if path in gathered else ''}),"
         for path, style in patterns.items()
     )
     ranks = gpus // recipe.tensor_parallel
-    each_block = ["block.compile()"] * (compiled and bool(recipe.compile))
-    each_block += ['fsdp.fully_shard(block, mesh=mesh["data_parallel"])'] * (ranks > 1)
-    loop = ["    for block in [m for m in model.modules() if type(m) in blocks]:"] * bool(
-        each_block
-    )
+    each_block = ["block.compile()"] if compiled and recipe.compile else []
+    if ranks > 1:
+        each_block.append('fsdp.fully_shard(block, mesh=mesh["data_parallel"])')
+    loop = "    for block in [m for m in model.modules() if type(m) in blocks]:"
     sizes = [f"data_parallel_size={ranks}", f"tensor_parallel_size={recipe.tensor_parallel}"]
     return [
         "# A start: attention must take its number of heads from its input, and the",
@@ -146,7 +145,7 @@ def _tensor_parallel(trace: Trace, recipe: Recipe, gpus: int, compiled: bool) ->
         "\ndef configure_model():",
         "    mesh = model.device_mesh",
         '    parallel.parallelize_module(model, mesh["tensor_parallel"], splits)',
-        *loop,
+        *([loop] if each_block else []),
         *(f"        {line}" for line in each_block),
         "\nmodel.configure_model = configure_model",
         _call("strategy = L.strategies.ModelParallelStrategy", sizes),

@@ -54,7 +54,7 @@ def dollars(usd: float) -> str:
 
 
 def rate(per_s: float, unit: str) -> str:
-    """With an SI prefix: "1.50 TFLOP/s"."""
+    """Format a rate with an SI prefix: "1.50 TFLOP/s"."""
     for scale, prefix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if per_s >= scale:
             return f"{figure(per_s / scale)} {prefix}{unit}/s"

@@ -1,4 +1,4 @@
-"""From what the driver says of a GPU, and its timings, to a `Device`."""
+"""Builds a `Device` from what the driver says of a GPU and from its timings."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Each operator that calibration times, set up as a call without arguments.
+"""The operators that calibration times, each set up as a call without arguments.
 
 `prediction.timed_operators` has the kernels that the model expects of the same names and sizes.
 """

@@ -18,7 +18,7 @@ from optracker.devices import Timing
 _ROUNDS = 3
 
 
-class Measured(NamedTuple):
+class SuiteTimings(NamedTuple):
     """`skipped` has the operator of each case that was not timed, by the reason."""
 
     timings: tuple[Timing, ...]
@@ -28,8 +28,8 @@ class Measured(NamedTuple):
 
 def measure(
     cases: Iterable[Case], hardware: str, round_s: float = 0.08, limit_s: float = 270
-) -> Measured:
-    """Each case runs back to back for a few rounds, so a power limit bites as in training."""
+) -> SuiteTimings:
+    """Time each case back to back for a few rounds, so that a power limit bites as in training."""
     deadline = time.monotonic() + limit_s
     layers_ms = _time_ms(tiny_layers(_random("float32", hardware)), hardware, 5 * round_s)
     timings = []
@@ -40,7 +40,7 @@ def measure(
             skipped.setdefault(outcome, []).append(case.operator)
         else:
             timings.append(Timing(*case, ms=_rounded(outcome)))
-    return Measured(tuple(timings), _rounded(layers_ms * 1e3 / LAYERS), skipped)
+    return SuiteTimings(tuple(timings), _rounded(layers_ms * 1e3 / LAYERS), skipped)
 
 
 def _rounded(value: float) -> float:

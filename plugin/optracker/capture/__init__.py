@@ -1,1 +1,1 @@
-"""From profiler events to a trace."""
+"""Turns profiler events into a trace."""

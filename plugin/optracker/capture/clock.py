@@ -19,7 +19,7 @@ def now_ns() -> int:
 
 
 def align(record: Callable[[Callable[[], None]], list[tuple[int, int]]]) -> None:
-    """Where the wall clock is coarse, fit the performance counter to the profiler's clock.
+    """Fit the performance counter to the profiler's clock, if the wall clock is coarse.
 
     `record` runs a function under the profiler, and gives the start and end of each event.
     """

@@ -56,7 +56,7 @@ class Allocation(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """At `time_ns`, this storage was seen to be a weight, a gradient, a batch or the like.
+    """An observation that a storage is a weight, a gradient, a batch or the like at `time_ns`.
 
     If no allocation in the step accounts for it, it existed before the step.
     """
@@ -73,7 +73,7 @@ class Sighting(NamedTuple):
 
 @dataclass(slots=True)
 class Recording:
-    """All that was recorded of one step.
+    """The raw events of one step.
 
     Attributes:
         events: The outermost events of all threads, with the others nested below them.

@@ -1,9 +1,7 @@
 """Record steps and gather them into a trace: the engine of the tracker, callback and dry run."""
 
-import gc
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -21,10 +19,11 @@ from optracker.capture.live.mps import split_whole_kernels
 from optracker.capture.live.profiler import Profiler, profiler_is_running, spans_of
 from optracker.capture.live.reader import Reader
 from optracker.capture.live.recorder import Recorder, StorageLog
-from optracker.capture.live.retiming import Outline, Repeats, without_pauses
+from optracker.capture.live.retiming import BuiltSteps, Outline, without_pauses
 from optracker.capture.observers import Observer, ObserverStack
 from optracker.errors import OpTrackerError, warn
 from optracker.trace import Listing, Phase, RunFacts, Step, Trace
+from optracker.trace.collector import collector_paused
 
 __all__ = ["Session", "profiler_is_running"]
 
@@ -75,7 +74,7 @@ class Session:
         self._facts: dict[str, Any] = {}
         self._recorder: Recorder | None = None
         self._index = 0
-        self._repeats = Repeats() if reuse else None
+        self._repeats = BuiltSteps() if reuse else None
         self._device: torch.device | None = None
         self._peak_gpu_bytes = 0
         self._on_gpu = self._validating = self._dropped = False
@@ -122,7 +121,7 @@ class Session:
             return None
         try:
             recorder.pause()
-            with _collector_paused():
+            with collector_paused():
                 step = self._build(recorder)
         finally:
             self.discard()
@@ -145,7 +144,7 @@ class Session:
             self._recorder.pause()
 
     def mute(self) -> None:
-        """Until `resume`, the loader works. Unlike `pause`, this does not wait for the GPU."""
+        """Ignore the loader's work until `resume`. Unlike `pause`, this waits for no GPU."""
         if self._recorder is not None:
             self._recorder.mute()
 
@@ -179,14 +178,16 @@ class Session:
             **self._facts,
             "peak_allocated_bytes": self._peak_gpu_bytes or None,
         }
-        dropped = [f"Only the last {len(self.steps)} tracked steps are kept."] * self._dropped
+        notes = list(self.notes)
+        if self._dropped:
+            notes.append(f"Only the last {len(self.steps)} tracked steps are kept.")
         return Trace(
             tuple(self.steps),
             RunFacts(**detected | facts),
             parameters,
             dict(self._modules),
             self.listing,
-            (*self.notes, *dropped),
+            tuple(notes),
             tuple(self.validation),
         )
 
@@ -304,15 +305,3 @@ class Session:
     def _note(self, note: str, applies: bool = True) -> None:
         if applies and note not in self.notes:
             self.notes.append(note)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Building makes many objects and no cycles, and each full collection walks all of torch."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -83,7 +83,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _is_script(word: str) -> bool:
-    """All that follows it is the script's own. An override's value may end in .py too."""
+    """Whether a word names the script. An override's value may end in .py too."""
     return word.endswith(".py") and ("=" not in word or Path(word).is_file())
 
 

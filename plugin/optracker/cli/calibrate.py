@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_writable(path: Path) -> None:
-    """Before the minutes of timing, not after them."""
+    """Refuse an unwritable path before the minutes of timing, not after them."""
     if os.path.lexists(path):
         raise OpTrackerError(f"{path} exists. Remove it, or name another file with --output.")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):

@@ -1,6 +1,7 @@
 """Convolutions of any rank: dense, grouped, depthwise and transposed."""
 
 import math
+from itertools import compress
 
 from optracker.costs.arguments import (
     has_tensor,
@@ -99,7 +100,7 @@ def convolution(call: Call) -> list[Work]:
 def convolution_backward(call: Call) -> list[Work]:
     grad, x, weight = tensor(call, 0), tensor(call, 1), tensor(call, 2)
     for_input, for_weight, for_bias = integers(call, 10) or (True, True, False)
-    directions = ["input_grad"] * bool(for_input) + ["weight_grad"] * bool(for_weight)
+    directions = list(compress(("input_grad", "weight_grad"), (for_input, for_weight)))
     works = _made_contiguous(grad, is_channels_last(x) or is_channels_last(weight))
     works += _passes(directions, x, weight, grad.shape, bool(integer(call, 7, 0)))
     if for_bias:

@@ -110,7 +110,7 @@ def factory(call: Call) -> list[Work]:
 
 @rule("arange")
 def arange(call: Call) -> list[Work]:
-    """Its overloads take an end; a start and an end; or those and a step. Four options follow."""
+    """The overloads take an end; a start and an end; or those and a step. Four options follow."""
     bounds = [number(call, at, 1) for at in range(max(len(call.inputs) - 4, 1))]
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     is_float = any(isinstance(bound, float) for bound in bounds)

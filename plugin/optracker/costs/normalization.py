@@ -22,7 +22,7 @@ def by_rows(kind: str, x: TensorSpec, length: int, passes: float, flops: float =
 
 
 def _made_contiguous(x: TensorSpec) -> list[Work]:
-    """These kernels take row-major input only, and copy any other."""
+    """The copy that a norm's kernel makes of an input that is not row-major."""
     order = dimension_order(x)
     if is_dense(x) and list(order) == sorted(order, reverse=True):
         return []

@@ -17,7 +17,7 @@ def dequantize(elements: float, bytes_each: float, dtype: str) -> Work:
 
 
 def quantize_rows(elements: float, dtype: str) -> list[Work]:
-    """It first looks for the columns that hold outliers."""
+    """The work of quantizing rows, which starts by looking for the columns that hold outliers."""
     search = streaming("elementwise", elements, dtype, 4)._replace(launches=4)
     return [search, streaming("cast", elements, dtype, 1.5)]
 
@@ -76,7 +76,7 @@ def int8_result(call: Call) -> list[Work]:
 
 
 def update_in_8_bits(weight: TensorSpec, passes: float) -> Work:
-    """Each new state is looked up in a table of 256 values, which takes as long as sorting."""
+    """An 8-bit update looks each new state up in a table of 256 values, as slowly as a sort."""
     return streaming("sort", weight.numel, weight.dtype, passes / 2)
 
 

@@ -82,7 +82,7 @@ def rnn_backward(call: Call) -> list[Work]:
 
 @rule("_cudnn_rnn_backward")
 def cudnn_backward(call: Call) -> list[Work]:
-    """As a GPU's trace shows it. cuDNN's modes are two plain RNNs, the LSTM and the GRU."""
+    """The backward of an RNN in a GPU's trace. cuDNN's modes are two plain RNNs, LSTM and GRU."""
     name = ("rnn_relu", "rnn_tanh", "lstm", "gru")[integer(call, 10, 4)]
     x, states = tensor(call, 0), tuple(tensors_in(call.inputs[4:6]))
     packed = (argument(call, 18),) if len(x.shape) == 2 else ()

@@ -24,7 +24,7 @@ def reduction(call: Call) -> list[Work]:
 
 @rule("logsumexp")
 def log_sum_exp(call: Call) -> list[Work]:
-    """It finds the maximum, subtracts it, exponentiates and sums."""
+    """The kernels find the maximum, subtract it, exponentiate and sum."""
     x = tensor(call, 0)
     steps = [streaming(kind, x.numel, x.dtype, passes=2) for kind in ("strided", "elementwise")]
     return [*reduction(call), *steps, *reduction(call)]

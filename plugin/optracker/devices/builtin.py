@@ -86,7 +86,7 @@ def name_key(name: str) -> str:
 
 
 def distinct(devices: Iterable[Device]) -> list[Device]:
-    """Each GPU once, under a name of its own: a second "gpu" that differs becomes "gpu_2"."""
+    """List each GPU once, under a unique name: a second "gpu" that differs becomes "gpu_2"."""
     by_name: dict[str, Device] = {}
     for device in dict.fromkeys(devices):
         name, number = device.name, 1

@@ -12,7 +12,8 @@ from optracker.parsing import typed_number
 
 
 class _Measure(NamedTuple):
-    """
+    """How one kind of figure in a device file is read.
+
     Attributes:
         units: The size of each. The figure's own comes first, then the likeliest slips.
         usual: Beyond any GPU's on both sides. A bare number outside it is in some other unit.
@@ -53,7 +54,7 @@ _LONGEST = 400
 
 
 def read_figure(node: Node, key: str) -> float:
-    """In the unit that `key` names. `key` is a field of `Device`, or a number format."""
+    """Read a figure in the unit that `key` names: a field of `Device`, or a number format."""
     units, (low, high) = _MEASURES[key]
     own = next(iter(units))
     if typed := isinstance(node, str) and len(node) < _LONGEST and _split(node):

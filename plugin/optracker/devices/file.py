@@ -95,7 +95,7 @@ def _device(document: Node, default_name: str) -> Device:
 
 
 def _check_version(document: dict[str, Node]) -> None:
-    """This comes first: a newer file may have keys that are unknown here."""
+    """Refuse a newer file first, since it may have keys that are unknown here."""
     written = next((node for key, node in document.items() if _key(key) == "version"), "1")
     version = as_whole_number(written, "version")
     if version > VERSION:

@@ -1,4 +1,4 @@
-"""From what a user wrote to a GPU."""
+"""Finds the GPU that a user's name or path stands for."""
 
 import os
 from pathlib import Path

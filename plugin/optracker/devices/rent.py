@@ -35,7 +35,7 @@ def rent(
     cloud: str | None = None,
     spot: bool = False,
 ) -> Rent | None:
-    """At the user's `prices`, else at the cloud's, else at the providers' median, else None."""
+    """Price the GPUs at the user's `prices`, else the cloud's, else the providers' median."""
     named, listed = instance_of(device), offers_of(device, cloud)
     if named or cloud:
         options = filter(None, (_whole(offer, gpus, nodes, spot) for offer in listed))
@@ -64,7 +64,7 @@ def usd_per_gpu_hour(offer: Offer, spot: bool) -> float:
 
 
 def _whole(offer: Offer, gpus: int, nodes: int | None, spot: bool) -> Rent | None:
-    """None if `nodes` of these cannot hold the GPUs."""
+    """The rent of whole instances, or None if `nodes` of them cannot hold the GPUs."""
     count = math.ceil(gpus / offer.gpus)
     if offer.instance and nodes and nodes < count:
         return None
@@ -76,7 +76,7 @@ def _whole(offer: Offer, gpus: int, nodes: int | None, spot: bool) -> Rent | Non
 
 
 def _median(listed: Sequence[Offer], gpus: int, spot: bool) -> Rent | None:
-    """Each provider counts once, however many sizes it rents."""
+    """The median price. Each provider counts once, however many sizes it rents."""
     spots = [offer for offer in listed if spot and offer.spot_usd_per_hour]
     cheapest: dict[str, Offer] = {}
     for offer in sorted(spots or listed, key=lambda o: (usd_per_gpu_hour(o, spot), o.gpus)):

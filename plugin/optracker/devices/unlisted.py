@@ -12,7 +12,7 @@ _SAME_MEMORY = 0.02
 
 
 def described_device(name: str, properties: Mapping[str, float], is_amd: bool) -> Device | None:
-    """Its nearest relative in the catalogue, resized. `properties` have the profiler's keys.
+    """The GPU's nearest relative in the catalogue, resized. `properties` have the profiler's keys.
 
     None if they do not give its SMs, or if nothing in the catalogue is like it, as for a Radeon.
     """

@@ -8,8 +8,8 @@ import torch
 
 from optracker.capture.fake.tensor import tensors_of
 from optracker.capture.session import Session
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.shims.loaders import Feed
+from optracker.dryrun.state import DryState
 from optracker.errors import OpTrackerError
 from optracker.jobs.live import of_switches
 from optracker.loops.batches import BatchShapes
@@ -34,13 +34,13 @@ class DryFollower:
 
     def __init__(
         self,
-        intent: Intent,
+        dry: DryState,
         listing: Listing | None = None,
         report: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.session: Session | None = None
         self.report = report
-        self._intent, self._listing = intent, listing or Listing()
+        self._dry, self._listing = dry, listing or Listing()
         self._model = torch.nn.Module()
         self._feeds: list[Feed] = []
         self._batch: BatchShapes | None = None
@@ -58,19 +58,19 @@ class DryFollower:
         self, model: Callable[[], torch.nn.Module], optimizers: Iterable[Any], batch: Any
     ) -> None:
         self._leave_if_done()  # again, if the script has swallowed it
-        if (batches := self._intent.spec.what_ifs.get("accumulation", 1)) > _MOST_BATCHES:
+        if (batches := self._dry.spec.what_ifs.get("accumulation", 1)) > _MOST_BATCHES:
             raise OpTrackerError(
                 f"The job accumulates {batches:,} batches in a step, and a dry run takes at most "
                 f"{_MOST_BATCHES:,}. Check accumulate_grad_batches."
             )
         elements = sum(tensor.numel() for tensor in tensors_of([batch]))
-        storages, feeds = self._intent.mode.storages, self._intent.feeds
+        storages, feeds = self._dry.mode.storages, self._dry.feeds
         if self.session is None:
             self._model = model()
             self.session = Session(self._model, listing=self._listing, storages=storages)
             self._feeds = [feed for feed in feeds if feed.is_open] or feeds[:1]
             self._typical_elements = elements
-            self._intent.spec |= of_switches()
+            self._dry.spec |= of_switches()
         is_typical = elements == self._typical_elements
         is_as_wanted = is_typical != self.has_trace or not any(f.varies for f in self._feeds)
         if not is_as_wanted and self._waited < _MOST_PREFETCHED:
@@ -90,13 +90,13 @@ class DryFollower:
     def begin_validation(self, batch: Any) -> None:
         assert self.session is not None
         self.report("tracing a validation batch")
-        self._intent.mode.storages.restart()
+        self._dry.mode.storages.restart()
         self.session.start(0, validating=True)
         self.session.note_batch(batch)
         self.session.hint("forward")
 
     def end(self, next_batch: Any = None) -> None:
-        """Raises `Traced` after the last step that is wanted."""
+        """End a step, and raise `Traced` after the last one that is wanted."""
         if self.session is None or not self.session.active:
             return
         if next_batch is not None:  # its copy to the device stands for that of this step's batch
@@ -128,18 +128,19 @@ class DryFollower:
             self._ask_for_largest(self.has_trace)
 
     def trace(self) -> Trace:
-        intent, session = self._intent, self.session
+        dry, session = self._dry, self.session
         assert session is not None
         if len(session.steps) == 2:
             weight = max(feed.largest_weight for feed in self._feeds)
             session.steps[0].weight, session.steps[1].weight = 1 - weight, weight
-        notes = [*intent.notes, *intent.mode.assumptions.notes()]
-        notes += [_SPARSE] * intent.mode.has_sparse_gradients
+        notes = [*dry.notes, *dry.mode.assumptions.notes()]
+        if dry.mode.has_sparse_gradients:
+            notes.append(_SPARSE)
         notes += [_UNTIMED_DATA for feed in self._feeds if feed.batch_ms is None]
         session.notes += dict.fromkeys(notes)
         samples = self._batch and self._batch.samples(session.steps[0])
         facts = {"batch_size": samples, "accumulation": 1, **self._data_facts()}
-        return session.trace(**facts | intent.run_facts(self._model))
+        return session.trace(**facts | dry.run_facts(self._model))
 
     def _ask_for_largest(self, wanted: bool) -> None:
         for feed in self._feeds:

@@ -4,16 +4,16 @@ import sys
 from typing import Any
 
 from optracker.dryrun.follower import DryFollower, Traced
-from optracker.dryrun.intent import Intent
+from optracker.dryrun.state import DryState
 from optracker.jobs import lightning
 
 _NO_UPDATE = "an optimizer that does not update in every batch"
 _MOST_EPOCHS = 8
 
 
-def follow(trainer: Any, intent: Intent, steps: DryFollower) -> None:
+def follow(trainer: Any, dry: DryState, steps: DryFollower) -> None:
     package = trainer._hardware.package
-    fit = _Fit(trainer, intent, steps)
+    fit = _Fit(trainer, dry, steps)
     hooks = package.callbacks.LambdaCallback(
         on_train_start=lambda *_: fit.start(),
         on_train_batch_start=lambda _, __, batch, ___: fit.reach(batch),
@@ -29,30 +29,30 @@ def follow(trainer: Any, intent: Intent, steps: DryFollower) -> None:
 class _Fit:
     """A step lasts until the next batch begins, so that it holds the work of every hook."""
 
-    def __init__(self, trainer: Any, intent: Intent, steps: DryFollower) -> None:
-        self._trainer, self._intent, self._steps = trainer, intent, steps
+    def __init__(self, trainer: Any, dry: DryState, steps: DryFollower) -> None:
+        self._trainer, self._dry, self._steps = trainer, dry, steps
         self._is_warm = False
         self._updates = 0
 
     def start(self) -> None:
         """Read the run's length, and then leave out all but two plain steps."""
-        trainer, intent = self._trainer, self._intent
+        trainer, dry = self._trainer, self._dry
         is_automatic = trainer.lightning_module.automatic_optimization
         updates_per_step = 1 if is_automatic else len(trainer.optimizers) or 1
-        intent.spec |= lightning.from_schedule(trainer, updates_per_step)
+        dry.spec |= lightning.from_schedule(trainer, updates_per_step)
         if trainer.enable_validation and trainer.val_dataloaders is None:
             trainer.validating = True
             trainer.fit_loop.epoch_loop.val_loop.setup_data()
             trainer.training = True
-        intent.validation_facts = lightning.validation_facts(trainer, intent.spec.planned_steps)
+        dry.validation_facts = lightning.validation_facts(trainer, dry.spec.planned_steps)
         trainer.check_val_every_n_epoch = sys.maxsize
         trainer.fit_loop.max_epochs = trainer.fit_loop.epoch_loop.max_steps = -1
 
     def reach(self, batch: Any) -> None:
-        trainer, intent = self._trainer, self._intent
-        intent.mode.computes_data = False
+        trainer, dry = self._trainer, self._dry
+        dry.mode.computes_data = False
         if trainer.training and (batches := lightning.batches_per_step(trainer)) > 1:
-            intent.ask(accumulation=batches)
+            dry.ask(accumulation=batches)
             trainer.accumulate_grad_batches = 1
         if self._is_warm:
             self.end_step(batch)
@@ -66,7 +66,7 @@ class _Fit:
         trainer = self._trainer
         is_manual = not trainer.lightning_module.automatic_optimization and trainer.optimizers
         if is_manual and self._steps.is_recording and trainer.global_step == self._updates:
-            self._intent.cannot_model(_NO_UPDATE)
+            self._dry.cannot_model(_NO_UPDATE)
         try:
             self._steps.end(next_batch)
         except Traced:
@@ -84,4 +84,4 @@ class _Fit:
                 trainer.fit_loop.epoch_loop.val_loop.run()
             except Exception as error:
                 reason = str(error).partition(", and a dry run")[0]
-                self._intent.notes.append(f"Validation is left out: {reason}.")
+                self._dry.notes.append(f"Validation is left out: {reason}.")

@@ -17,9 +17,9 @@ import torch
 from optracker.capture.live.profiler import Profiler, profiler_is_running
 from optracker.dryrun.callers import is_own_code
 from optracker.dryrun.guard.sandbox import sandbox
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Function, Patches
 from optracker.dryrun.shims.registry import SHIMS
+from optracker.dryrun.state import DryState
 from optracker.dryrun.threads import in_dry_run
 from optracker.errors import OpTrackerError
 from optracker.imports import on_import
@@ -30,39 +30,39 @@ _OVERFLOW = re.compile(r"overflow(ed| when unpacking)|multiplication overflow", 
 _LIGHTNING = r"(pytorch_)?lightning(\.|_fabric|$)"
 
 
-def run_dry(job: Callable[[Intent], Trace], settings: Settings | None = None) -> Trace:
+def run_dry(job: Callable[[DryState], Trace], settings: Settings | None = None) -> Trace:
     """Run `job` in the sandbox. It calls the user's code inside `pretending`.
 
     The job must keep none of the user's objects, since they may write when they are deleted.
     """
     _start_torch()
     with sandbox() as box:
-        trace = box.run(lambda: job(Intent(box, settings or Settings())))
+        trace = box.run(lambda: job(DryState(box, settings or Settings())))
     return replace(trace, notes=(*box.notes, *trace.notes))
 
 
 @contextmanager
-def pretending(intent: Intent) -> Iterator[None]:
-    """Inside it, tensors have no memory, and what the job asks of GPUs is written to `intent`."""
+def pretending(dry: DryState) -> Iterator[None]:
+    """Inside it, tensors have no memory, and what the job asks of GPUs is written to `dry`."""
     with Patches() as patches, Patches(are_guards=True) as guards:
 
         def install(*names: str) -> None:
             for name in names:
                 for shim in SHIMS[name]:
-                    shim.install(sys.modules[name], guards if shim.is_guard else patches, intent)
+                    shim.install(sys.modules[name], guards if shim.is_guard else patches, dry)
             patches.spread_aliases()
             guards.spread_aliases()
 
         def effects() -> int:
-            return patches.calls + guards.calls + intent.mode.calls + intent.sandbox.overlay.changes
+            return patches.calls + guards.calls + dry.mode.calls + dry.sandbox.overlay.changes
 
         _forget_misled_modules(patches, effects)
         _quieten(patches)
         try:
-            with on_import(SHIMS, install), intent.mode:
+            with on_import(SHIMS, install), dry.mode:
                 yield
         except Exception as error:
-            if (ours := intent.sandbox.explanation(error) or _overflow(error)) is None:
+            if (ours := dry.sandbox.explanation(error) or _overflow(error)) is None:
                 raise
             raise ours from None
 
@@ -123,7 +123,7 @@ class _OnDryThreads(type):
 
 
 class _DryRunWarning(Warning, metaclass=_OnDryThreads):
-    """To a filter, every warning on a dry run's thread is of this category, and no other is."""
+    """A category that matches every warning on a dry run's threads, and no other."""
 
 
 def _quieten(patches: Patches) -> None:

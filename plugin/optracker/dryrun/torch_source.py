@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from optracker.capture.fake.tensor import hollow, layout_of, tensors_of
 from optracker.dryrun.follower import DryFollower
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
+from optracker.dryrun.state import DryState
 from optracker.dryrun.threads import in_dry_run
 from optracker.errors import OpTrackerError
 from optracker.loops.discovery import discover
@@ -22,11 +22,11 @@ _PATIENCE = 12  # steps, within which every optimizer has updated
 
 
 class DryTorchSource:
-    """Of a step's accumulated batches it records the first, and makes short work of the others."""
+    """Follows a plain loop. Of a step's accumulated batches, it records only the first."""
 
-    def __init__(self, intent: Intent, steps: DryFollower) -> None:
+    def __init__(self, dry: DryState, steps: DryFollower) -> None:
         self.detector = StepDetector()
-        self._intent, self._steps = intent, steps
+        self._dry, self._steps = dry, steps
         self._depth = 0
         self._backwards: list[Hashable] = []  # of this step, each by the lines that led to it
         self._accumulation = 1
@@ -37,7 +37,7 @@ class DryTorchSource:
         patches.wrap(Module, "_call_impl")(self._call)
         patches.wrap(torch.autograd, "backward")(self._backward)
         patches.callback(register_optimizer_step_post_hook(self._after_update).remove)
-        patches.set(self._intent, "on_compiled_call", self._before_compiled_call)
+        patches.set(self._dry, "on_compiled_call", self._before_compiled_call)
 
     def _before_compiled_call(self, batch: Any) -> None:
         if not self._depth and tensors_of([batch]):
@@ -60,16 +60,16 @@ class DryTorchSource:
             self._depth -= 1
         if key is not None and not _keeps_results(module):
             calls = self._open_calls if torch.is_grad_enabled() else self._known_calls
-            with self._intent.mode.unrecorded():
+            with self._dry.mode.unrecorded():
                 calls[key] = _blank(result)
         return result
 
     @property
     def _is_recorded(self) -> bool:
-        return self._steps.is_recording and not self._intent.mode.storages.is_muted
+        return self._steps.is_recording and not self._dry.mode.storages.is_muted
 
     def _reach(self, module: Module | None, batch: Any) -> None:
-        detector, mode = self.detector, self._intent.mode
+        detector, mode = self.detector, self._dry.mode
         mode.computes_data = False
         mode.is_after_backward &= not torch.is_grad_enabled()
         if not detector.is_between_steps:
@@ -81,7 +81,7 @@ class DryTorchSource:
                 'so none is a steady one. Track real ones with "optracker run".'
             )
         is_steady = detector.begins_with(module)
-        is_complete = len(detector.optimizers) >= self._intent.optimizers
+        is_complete = len(detector.optimizers) >= self._dry.optimizers
         if is_steady and (is_complete or detector.step >= _PATIENCE):
             self._steps.begin(
                 lambda: discover(detector.optimizers).model, detector.optimizers, batch
@@ -95,7 +95,7 @@ class DryTorchSource:
             self._depth -= 1
         if self._depth:
             return
-        self._intent.mode.is_after_backward = True
+        self._dry.mode.is_after_backward = True
         self._known_calls |= self._open_calls
         self._backwards.append(_site())
         batches = self._batches()
@@ -113,7 +113,7 @@ class DryTorchSource:
 
     def _record(self, is_on: bool) -> None:
         assert self._steps.session is not None
-        self._intent.mode.storages.is_muted = not is_on
+        self._dry.mode.storages.is_muted = not is_on
         self._steps.session.resume() if is_on else self._steps.session.pause()
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -125,7 +125,7 @@ class DryTorchSource:
         if self._backwards:
             self._accumulation = self._batches()
         if self._steps.is_recording and self._accumulation > 1:
-            self._intent.ask(accumulation=self._accumulation)
+            self._dry.ask(accumulation=self._accumulation)
         self._backwards, self._open_calls, self._known_calls = [], {}, {}
 
 

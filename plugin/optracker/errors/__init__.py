@@ -59,7 +59,7 @@ def shown(value: object) -> str:
 
 
 def quoted(text: object) -> str:
-    """Like `shown`, for a name."""
+    """Quote a name for a message, and shorten it as `shown` does."""
     return (
         '"'
         + _printable(redact_override(str(text)[:_LONGEST_READ]), _LONGEST_ECHO).replace("\n", "\\n")

@@ -78,7 +78,7 @@ class Answer:
             self.manifest = replace(self.manifest, params=params)
 
     def predict(self, trace: Trace, extra_metrics: Mapping[str, float]) -> Assessment | None:
-        """Adds the predictions, the summary and the reports."""
+        """Adds the predictions and the summary."""
         assessment = None
         with forgiving("There are no predictions"):
             assessment = assess(trace, self._settings)
@@ -93,10 +93,13 @@ class Answer:
             with forgiving("The summary was not printed"):
                 self.figures = _figures(assessment)
                 self.summary = terminal.summary(assessment, folder=self.shown_folder)
-            with forgiving("The reports were not all written"):
-                for name, render in FILES.items():
-                    self.files[name] = encoded(render(assessment))
         return assessment
+
+    def add_reports(self, assessment: Assessment) -> None:
+        """Renders the files. The page's plan takes longer than the summary did."""
+        with forgiving("The reports were not all written"):
+            for name, render in FILES.items():
+                self.files[name] = encoded(render(assessment))
 
     def write(self) -> None:
         self.names = run_folder.write(self.folder, self.manifest, self.files) or self.names

@@ -104,7 +104,8 @@ def _main(parent: BinaryIO) -> None:
             parent.flush()
 
     answer, upload_at_s, limit_s = pickle.load(sys.stdin.buffer)
-    answer.predict(read_trace([gzip.decompress(answer.files[TRACE_FILE])]), {})
+    if assessment := answer.predict(read_trace([gzip.decompress(answer.files[TRACE_FILE])]), {}):
+        answer.add_reports(assessment)
     with deferred():
         with suppress(OSError):  # The end of the fit tries again, and warns.
             answer.write()

@@ -1,4 +1,4 @@
-"""Where the configs are, and which job runs. Every Hydra app imports this: keep it light."""
+"""Finds the configs and the running Hydra job. Every Hydra app imports this: keep it light."""
 
 import sys
 from pathlib import Path
@@ -12,7 +12,7 @@ def config_folder() -> Path:
 
 
 def hydra_overrides() -> list[str]:
-    """Those of the Hydra job that this process runs, if it runs one."""
+    """The overrides of the Hydra job that this process runs, if it runs one."""
     hydra = sys.modules.get("hydra.core.hydra_config")
     if hydra is not None and hydra.HydraConfig.initialized():
         return list(hydra.HydraConfig.get().overrides.task)

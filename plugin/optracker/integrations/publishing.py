@@ -119,6 +119,9 @@ class Publisher:
             answer.manifest = replace(answer.manifest, status=status)
             if not answer.is_complete:
                 self.published.assessment = answer.predict(trace, extra_metrics or {})
+                if self.published.assessment is not None:
+                    self._summarise(answer)
+                    answer.add_reports(self.published.assessment)
             with deferred():
                 self._write(answer)
             self._summarise(answer)

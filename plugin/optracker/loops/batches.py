@@ -61,7 +61,7 @@ def loader_sizes(loaders: Any) -> Iterator[int]:
 
 
 def _leading(batch: Any) -> Iterator[tuple[int, ...]]:
-    """Only containers are searched, so no iterator is used up."""
+    """The shapes of a batch's tensors. Only containers are searched, so no iterator is used up."""
     if isinstance(batch, PackedSequence):
         yield (int(batch.batch_sizes[0]),)
     elif isinstance(batch, torch.Tensor):
@@ -74,7 +74,7 @@ def _leading(batch: Any) -> Iterator[tuple[int, ...]]:
 
 
 def _batch_and_length(call: Call) -> tuple[int, int | None] | None:
-    """For an operator that has a batch axis, its size, and that of the sequence if there is one."""
+    """The batch size that an operator shows, and the sequence's length if it has one."""
     if call.name not in (*_RNNS, SDPA, *_CONVOLUTIONS):
         return None
     shapes = [tensor.shape for tensor in tensors_in(call.inputs)]

@@ -47,7 +47,7 @@ class Source(Protocol):
 
 
 class _Batch(Enum):
-    """Where the loop is with its latest batch. A batch is over when the next is asked for."""
+    """The state of the loop's latest batch. A batch is over when the next is asked for."""
 
     NONE = auto()
     ARRIVED = auto()

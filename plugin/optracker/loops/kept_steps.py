@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from optracker.loops.batches import BatchShapes
-from optracker.loops.mix import Mix, level_of, redundant, shares
+from optracker.loops.mix import Mix, level_of, redundant, step_weights
 from optracker.trace import Step
 
 _NOTABLE_GROWTH = 0.03
@@ -53,7 +53,7 @@ class KeptSteps:
         """The weights average 1, so that equal steps have the default."""
         whole = {index: step.level for index, step in self._tracked.items() if step.is_whole}
         whole = whole or {index: step.level for index, step in self._tracked.items()}
-        weights = dict(zip(whole, shares(list(whole.values()), self._mix.steps), strict=True))
+        weights = dict(zip(whole, step_weights(list(whole.values()), self._mix.steps), strict=True))
         return tuple(
             replace(step, weight=round(weights.get(step.index, 0.0) * len(whole), 9))
             for step in self._steps

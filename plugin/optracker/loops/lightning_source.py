@@ -152,7 +152,7 @@ class LightningSource:
         self._taps.remove()
 
     def _updates_per_step(self, step_count: int) -> float:
-        """Under manual optimization, `global_step` rises with each optimizer that steps."""
+        """The rise of `global_step` in a step. Under manual optimization each optimizer adds 1."""
         if self._is_automatic:
             return 1
         updates: int = self._last_update - self._first_update
@@ -168,7 +168,7 @@ class LightningSource:
         return self.is_last_batch() or bool(remaining <= self.batches_per_step())
 
     def _around(self, action: str, run: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
-        """In a tracked step we hear of each hook before any callback does, whatever their order."""
+        """Wrap a hook, so that a tracked step hears of it before any callback does."""
         follower = self.follower
         if action.endswith(_VALIDATION_OR_EPOCH_END):
             follower.tell(follower.interrupted)

@@ -20,7 +20,8 @@ def level_of(elements: int) -> int:
 
 
 class Mix:
-    """
+    """The sizes of the batches that a loop has seen.
+
     Attributes:
         batches, steps: How many were seen, by level.
         settled: Levels that are no reason to track a step.
@@ -78,11 +79,11 @@ class Mix:
         return False
 
     def missed_growth(self) -> float:
-        """By how much the largest batch exceeded the largest tracked one: 0.1 is 10%."""
+        """How much the largest batch exceeded the largest tracked one: 0.1 is 10%."""
         return math.expm1(max(self._largest - (self.largest_tracked or 0), 0) / 100)
 
 
-def shares(levels: Sequence[int], seen: Mapping[int, int]) -> list[float]:
+def step_weights(levels: Sequence[int], seen: Mapping[int, int]) -> list[float]:
     """The share of `seen` that each of `levels` stands for, if cost is linear between them."""
     points = sorted(set(levels))
     sizes = [math.exp(point / 100) for point in points]

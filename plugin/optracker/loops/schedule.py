@@ -1,4 +1,4 @@
-"""Which steps of a fit are tracked."""
+"""Chooses the steps of a fit that are tracked."""
 
 import math
 import random
@@ -39,7 +39,7 @@ class StepSchedule:
         return self.is_default and step < DEFAULT_STEPS[0]
 
     def _failures_before_a_draw(self, probability: float) -> float:
-        """One geometric draw, in place of a coin tossed in every untracked step."""
+        """Make one geometric draw, in place of a coin tossed in every untracked step."""
         if probability in (0, 1):
             return 0 if probability else math.inf
         return math.log1p(-self._random.random()) // math.log1p(-probability)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from optracker.capture.inspection import synchronize
-from optracker.loops.mix import shares
+from optracker.loops.mix import step_weights
 
 _MAX_BATCHES = 2000
 _FIRST_STEPS = 50
@@ -73,7 +73,7 @@ class StepClock:
         self._batches, self._end, self.timing = [], None, False
 
     def step_ms(self, seen: Mapping[int, int]) -> float | None:
-        """Over the sizes `seen`: medians for the work, the mean for waits, which come in bursts."""
+        """The step over the sizes `seen`: the median work, and the mean of the bursty waits."""
         if not self._steps:
             return None
         # An epoch may end in a shorter accumulation cycle.
@@ -82,7 +82,7 @@ class StepClock:
         for level, batches in self._steps:
             if len(batches) == batches_per_step:
                 by_level[level].append(sum(_elapsed_ms(start, end) for _, start, end in batches))
-        weighted = zip(shares(list(by_level), seen), by_level.values(), strict=True)
+        weighted = zip(step_weights(list(by_level), seen), by_level.values(), strict=True)
         work_ms = sum(share * median(times_ms) for share, times_ms in weighted)
         gaps_ms = [
             _elapsed_ms(before, start)
@@ -103,7 +103,7 @@ class StepClock:
 
 
 def _elapsed_ms(start: _Mark, end: _Mark) -> float:
-    """On a GPU, by the device's own progress, which may lag far behind the host's."""
+    """The time between two marks. On a GPU it is the device's, which may lag behind the host's."""
     (start_s, start_event), (end_s, end_event) = start, end
     if end_event is None:
         return (end_s - start_s) * 1000

@@ -5,7 +5,7 @@ from typing import Any
 
 from optracker.capture.session import Session, profiler_is_running
 from optracker.loops.batches import elements_of
-from optracker.loops.mix import Mix, level_of, redundant, shares
+from optracker.loops.mix import Mix, level_of, redundant, step_weights
 from optracker.trace import Step
 
 
@@ -58,7 +58,7 @@ class ValidationTracker:
             for storage in training.storages
             if storage.role == "optimizer_state" and storage.freed_us is None
         )
-        weights = shares(self._levels, self.mix.batches) if self._levels else []
+        weights = step_weights(self._levels, self.mix.batches) if self._levels else []
         steps = []
         for step, weight in zip(self._session.validation, weights, strict=True):
             has_state = any(storage.role == "optimizer_state" for storage in step.storages)

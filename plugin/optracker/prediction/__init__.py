@@ -1,4 +1,4 @@
-"""From a trace and a GPU to a prediction: build a graph, rewrite it, time it and replay it."""
+"""Predicts a trace on a GPU: builds a graph, rewrites it, times it and replays it."""
 
 from optracker.prediction.predictor import predict
 from optracker.prediction.resolving import check_options

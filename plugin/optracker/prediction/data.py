@@ -11,7 +11,7 @@ _NOTABLE = 1.05
 
 
 class DataWait(Feature):
-    """It needs no pass: the replay takes the wait."""
+    """The wait for data needs no pass: the replay takes it as an argument."""
 
     name = "data_wait_ms"
 
@@ -34,7 +34,7 @@ class Loading(NamedTuple):
     slowest_ms: float = 0.0
 
     def notes(self, step_ms: float) -> list[str]:
-        """For a step predicted at `step_ms`, the loader's part included."""
+        """The notes on the loader, for a step of `step_ms` that includes the loader's part."""
         if self.slowest_ms <= step_ms * _NOTABLE:
             return []
         return [

@@ -90,7 +90,7 @@ class Rewrite:
 
 
 class Feature:
-    """All that the predictor, the advice and the reports know about one what-if.
+    """What the predictor, the advice and the reports know about one what-if.
 
     Attributes:
         needs: What a trace must hold for the what-if to change: "storages" are the step's
@@ -124,7 +124,7 @@ class Feature:
         """Run the what-if's passes."""
 
     def phrase(self, options: Options) -> str | None:
-        """Its words in a summary's headline, or None if there is nothing to say."""
+        """The what-if's words in a summary's headline, or None if there is nothing to say."""
         return None
 
     def code(self, value: Any) -> str | None:

@@ -22,7 +22,8 @@ _MAX_OFFSET_BYTES = 2**31
 
 
 class Libraries(NamedTuple):
-    """
+    """The target's libraries, which choose the kernels of a call.
+
     Attributes:
         backends: The attention backends to try, in order.
         forced: Whether the user named the backend, so that there is no other to fall back on.

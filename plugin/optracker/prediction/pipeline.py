@@ -1,4 +1,4 @@
-"""From a recorded step to its graph under some options."""
+"""Turns a recorded step into its graph under some options."""
 
 from collections.abc import Hashable
 
@@ -26,7 +26,7 @@ def graph_of(trace: Trace, number: int, options: Options, libraries: Libraries) 
 
 @computed_once
 def folded_graphs(trace: Trace) -> list[Graph]:
-    """Each step as it was recorded. Steps that did the same work share one graph."""
+    """The graph of each step as it was recorded. Steps that did the same work share one."""
     steps = (*trace.records, *trace.validation)
     works = [_work_of(step) for step in steps] if len(steps) > 1 else [None]
     graphs: dict[Hashable, Graph] = {}

@@ -36,7 +36,7 @@ from optracker.prediction.simulate.totals import (
     Totals,
     add_up,
     list_operations,
-    shares,
+    step_weights,
     tokens_per_batch,
 )
 from optracker.prediction.timing import coefficients
@@ -205,7 +205,9 @@ class _Predictor:
         ]
 
     def _mean(self, figures: Sequence[float]) -> float:
-        return sum(share * each for share, each in zip(shares(self._steps), figures, strict=True))
+        return sum(
+            share * each for share, each in zip(step_weights(self._steps), figures, strict=True)
+        )
 
     def _run_time_ms(self, without: Obstacle | None = None, host_slowdown: float = 1) -> float:
         wait_ms, workers_ms = (0.0, 0.0) if without == "data" else self._loading[:2]
@@ -224,7 +226,7 @@ class _Predictor:
         steps = self._timed(self._gpu, self._options, validation=True)
         times_ms = (step.replay.time_ms() for step in steps)
         return (
-            sum(share * ms for share, ms in zip(shares(steps), times_ms, strict=True))
+            sum(share * ms for share, ms in zip(step_weights(steps), times_ms, strict=True))
             if steps
             else None
         )
@@ -240,7 +242,7 @@ class _Predictor:
         return measured_memory(measured_bytes, steps[0].graph, self._gpu, self._options.gpus)
 
     def _peak_tflops(self, totals: Totals) -> float:
-        """That of the precision that was asked for, unless most products run in a faster one."""
+        """The peak of the precision asked for, unless most products run in a faster one."""
         weights, autocast = PRECISIONS[self._options.precision]
         flops = {dtype: n for dtype, n in totals.product_flops.items() if "8" not in dtype}
         formats = (autocast or weights, max(flops, key=flops.__getitem__, default=weights))

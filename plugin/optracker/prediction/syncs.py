@@ -1,4 +1,4 @@
-"""Which operations would make the host wait for a GPU, and which would not reach one."""
+"""Tells which operations would make the host wait for a GPU, and which would not reach one."""
 
 from functools import lru_cache
 
@@ -35,7 +35,7 @@ def _downloads(call: Call) -> bool:
 
 
 def would_sync(step: Step, op: Operation) -> bool:
-    """For an operation that reads a value back: whether that value would be on the GPU."""
+    """Whether the value that an operation reads back would be on the GPU."""
     if op.phase == "optimizer" and not _has_known_producer(step, op):
         return False  # a step counter
     pending, visits = [op], 0

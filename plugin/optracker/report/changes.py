@@ -69,7 +69,7 @@ def _changes(changes: list[ModuleChange]) -> list[str]:
 
 
 def _named(title: str, modules: list[str]) -> list[str]:
-    """In full, however long."""
+    """List the modules under a title, in full however long their names are."""
     return [f"{title} modules:", *(f"  {text.plain(name)}" for name in modules)] if modules else []
 
 

@@ -1,4 +1,4 @@
-"""Each reported figure of an estimate, declared once. Every output picks from these tables."""
+"""The reported figures of an estimate, each declared once. Every output picks from these tables."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
@@ -87,7 +87,7 @@ def from_metrics(metrics: Mapping[str, float], prefix: str) -> dict[str, Any]:
     return {key: value and value * FIGURES[key].unit for key, value in found.items()}
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     cell: Callable[[Mapping[str, Any]], str]
     is_left: bool = False
 
@@ -106,17 +106,17 @@ def fit(fits: bool | None, tight: bool = False) -> str:
 
 # By their headings.
 COLUMNS = {
-    "GPU": Column(_shown("device", str), is_left=True),
-    "step ms": Column(_shown("run_time_ms", units.figure)),
-    "80% range": Column(lambda figures: step_range(figures["low_ms"], figures["high_ms"])),
-    "fed ms": Column(_shown("fed_step_ms", units.figure)),
-    "bound by": Column(_shown("bound_by", str), is_left=True),
-    "GiB": Column(_shown("peak_memory_bytes", units.gib)),
-    "fits": Column(lambda figures: fit(figures["fits"], figures["tight"]), is_left=True),
-    "samples/s": Column(_shown("samples_per_s", units.figure)),
-    "MFU": Column(_shown("mfu", units.percent)),
-    "run": Column(_shown("hours", units.duration)),
-    "cost": Column(_shown("cost_usd", units.dollars)),
+    "GPU": TableColumn(_shown("device", str), is_left=True),
+    "step ms": TableColumn(_shown("run_time_ms", units.figure)),
+    "80% range": TableColumn(lambda figures: step_range(figures["low_ms"], figures["high_ms"])),
+    "fed ms": TableColumn(_shown("fed_step_ms", units.figure)),
+    "bound by": TableColumn(_shown("bound_by", str), is_left=True),
+    "GiB": TableColumn(_shown("peak_memory_bytes", units.gib)),
+    "fits": TableColumn(lambda figures: fit(figures["fits"], figures["tight"]), is_left=True),
+    "samples/s": TableColumn(_shown("samples_per_s", units.figure)),
+    "MFU": TableColumn(_shown("mfu", units.percent)),
+    "run": TableColumn(_shown("hours", units.duration)),
+    "cost": TableColumn(_shown("cost_usd", units.dollars)),
 }
 SUMMARY = ("GPU", "step ms", "80% range", "bound by", "GiB", "fits", "run", "cost")
 
@@ -126,7 +126,7 @@ def cells_from(figures: Mapping[str, Any]) -> dict[str, str]:
 
 
 def cells_of(estimate: Estimate) -> dict[str, str]:
-    """By heading, and the ranges of run and cost. A run of unknown length has the nominal one."""
+    """An estimate's cells by heading. A run of unknown length is given the nominal one."""
     step, run = estimate.prediction, estimate.with_length()
     ends_ms = (step.low_ms, step.high_ms)
     costs = [units.dollars(usd) for ms in ends_ms if (usd := run.cost_usd_at(ms)) is not None]

@@ -66,7 +66,7 @@ def self_check(assessment: Assessment) -> str | None:
 
 
 def achieved_rows(on_gpu: Measured | None) -> list[tuple[str, ...]]:
-    """For operators above the threshold, slowest first."""
+    """The achieved rates of the operators above the threshold, slowest first."""
     rates = () if on_gpu is None else on_gpu.rates
     return [_row(rate) for rate in rates if rate.flops_per_s or rate.bytes_per_s]
 

@@ -108,7 +108,7 @@ def _mix_rows(trace: Trace) -> list[tuple[str, str]]:
     sizes: dict[int, float] = defaultdict(float)
     for step in trace.records:
         input_bytes = sum(each.size_bytes for each in step.storages if each.role == "input")
-        sizes[input_bytes] += trace.shares[step.index]
+        sizes[input_bytes] += trace.step_weights[step.index]
     return [
         (f"{units.figure(size / 2**10)} KiB", units.percent(share))
         for size, share in sorted(sizes.items())

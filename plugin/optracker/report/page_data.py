@@ -9,7 +9,7 @@ from optracker.analysis.breakdown import step_split_ms
 from optracker.analysis.grouping import (
     SEVERAL,
     Branch,
-    Group,
+    OperationGroup,
     condensed,
     group_operations,
     module_tree,
@@ -90,7 +90,7 @@ def _remarks(estimate: Estimate) -> Iterator[str]:
         )
 
 
-def _operator(group: Group) -> dict[str, Any]:
+def _operator(group: OperationGroup) -> dict[str, Any]:
     row: dict[str, Any] = {field: _name(value) for field, value in group.key._asdict().items()}
     row |= {"calls": round(group.calls, 2), "ms": _rounded(group.run_time_ms)}
     if group.measured_ms is not None:
@@ -120,7 +120,7 @@ def _modules(branches: list[Branch]) -> list[dict[str, Any]]:
     ]
 
 
-def _operators_note(assessment: Assessment, groups: int, rows: list[Group]) -> str:
+def _operators_note(assessment: Assessment, groups: int, rows: list[OperationGroup]) -> str:
     trace = assessment.trace
     note = (
         f"{units.counted(len(trace.operations), 'operation')} in "

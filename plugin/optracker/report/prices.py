@@ -1,4 +1,4 @@
-"""Where a cost's price comes from, and of when it is."""
+"""Says where a cost's price comes from, and gives its date."""
 
 from collections.abc import Iterable, Sequence
 

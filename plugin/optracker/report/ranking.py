@@ -84,7 +84,9 @@ def recipe_words(plan: Plan, row: Row) -> str:
     nodes, precision = row.prediction.options.nodes, row.prediction.options.precision
     if "precision" not in row.what_if and precision != resolve_options(plan.trace).precision:
         given.append(precision)  # on a GPU without bf16
-    changes = [*given, *[f"{nodes} nodes"] * (nodes > 1), *row.changes]
+    if nodes > 1:
+        given.append(f"{nodes} nodes")
+    changes = [*given, *row.changes]
     return "; ".join([", ".join(changes) or "as traced", *row.cautions])
 
 

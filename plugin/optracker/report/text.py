@@ -19,7 +19,7 @@ def plain(text: str) -> str:
 
 
 def shortened(text: str, cells: int) -> str:
-    """At most `cells` wide. The middle goes."""
+    """Shorten text to `cells` columns by dropping its middle."""
     text = plain(text)
     if cell_len(text) <= cells:
         return text
@@ -28,7 +28,7 @@ def shortened(text: str, cells: int) -> str:
 
 
 def ending(text: str, cells: int) -> str:
-    """At most `cells` wide. The start goes: a module's path says most at its end."""
+    """Shorten text to `cells` columns from its start: a module's path says most at its end."""
     text = plain(text)
     return text if cell_len(text) <= cells else f"...{set_cell_size(text[::-1], cells - 3)[::-1]}"
 

@@ -25,7 +25,7 @@ def subject(trace: Trace) -> str:
     if facts.batch_size:
         cycle = f" x {facts.accumulation}" if (facts.accumulation or 1) > 1 else ""
         parts.append(f"batch {facts.batch_size}{cycle}")
-    per_step = round(sum(trace.shares[op.step] for op in trace.operations))
+    per_step = round(sum(trace.step_weights[op.step] for op in trace.operations))
     return ", ".join([*parts, f"{units.counted(per_step, 'operation')} per step"])
 
 
@@ -37,7 +37,7 @@ def hardware(trace: Trace) -> str:
 
 
 def predicted_what_ifs(step: Prediction) -> dict[str, Any]:
-    """Each what-if's value in this prediction, as a user would give it."""
+    """The value of each what-if in this prediction, as a user would give it."""
     options = step.options
     version = options.torch_version and ".".join(map(str, options.torch_version))
     values = {name: getattr(options, name) for name in WHAT_IFS}

@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def computed_once(function: Callable[[Owner], Result]) -> Callable[[Owner], Result]:
-    """Like `functools.cached_property`, for a function outside its argument's class."""
+    """Cache a function's result on its argument, as `cached_property` does for a method."""
     key = f"{function.__module__}.{function.__qualname__}"
 
     @wraps(function)

@@ -17,7 +17,7 @@ _ENGINE_PREFIXES = ("torch::", "torch.distributed.", "autograd::")
 
 @lru_cache(maxsize=256)
 def dtype_bytes(dtype: str) -> int:
-    """By the bits in its name. Narrower values, as in "float4_e2m1fn_x2", share a byte."""
+    """The size of a dtype, by the bits in its name. "float4_e2m1fn_x2" has two values in a byte."""
     bits = re.search(r"\d{1,3}", dtype)
     return max(int(bits[0]) // 8, 1) if bits else 1
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """They are millions of objects without cycles, and walking them can triple the time."""
+    """Pause the collector. Walking millions of objects that have no cycles can triple the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

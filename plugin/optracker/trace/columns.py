@@ -189,7 +189,7 @@ class Records(Column):
 
 
 class Objects(Records):
-    """One JSON object per record, for the few that a person may want to read."""
+    """Stores one JSON object per record, for the few records that a person may want to read."""
 
     def encode(self, values: Sequence[Any]) -> Any:
         columns = super().encode(values)

@@ -1,4 +1,4 @@
-"""All that a trace holds, which is what its file stores."""
+"""The contents of a trace, which are what its file stores."""
 
 from dataclasses import dataclass, field
 
@@ -9,7 +9,8 @@ from optracker.trace.steps import Step
 
 @dataclass(frozen=True, repr=False)
 class Contents:
-    """
+    """The stored parts of a trace.
+
     Attributes:
         records: Each training step in full.
         modules: The class name of each module, by its path.

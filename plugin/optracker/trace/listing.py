@@ -1,4 +1,4 @@
-"""Which operations are listed, and with which figures. None of it changes a prediction."""
+"""Chooses the listed operations and their figures. None of it changes a prediction."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase

@@ -25,7 +25,7 @@ class Trace(Contents):
         return [op for step in self.records for op in step.operations if not self.listing.hides(op)]
 
     @cached_property
-    def shares(self) -> dict[int, float]:
+    def step_weights(self) -> dict[int, float]:
         """The part of the run that each step stands for, by its number."""
         total = sum(step.weight for step in self.records)
         even = 1 / max(len(self.records), 1)

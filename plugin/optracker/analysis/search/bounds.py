@@ -37,7 +37,7 @@ class _Timed(NamedTuple):
 
 
 def _no_slower(first: Recipe, second: Recipe) -> bool:
-    """In forward and backward, per sample. Tensor parallelism is like a smaller batch."""
+    """Whether `first` is no slower per sample. Tensor parallelism is like a smaller batch."""
     return (
         first.batch_size / first.tensor_parallel >= second.batch_size / second.tensor_parallel
         and RECOMPUTED[first.checkpointing] <= RECOMPUTED[second.checkpointing]
@@ -56,7 +56,7 @@ def _as_tuned(first: Recipe, second: Recipe) -> bool:
 
 
 class TimeBound:
-    """For one GPU, at any count."""
+    """A lower bound on a recipe's time on one kind of GPU, at any count."""
 
     def __init__(self) -> None:
         self._plain: list[_Timed] = []  # without tensor parallelism
@@ -90,7 +90,7 @@ class TimeBound:
 
 
 class MemoryBound:
-    """For the GPUs that run the same kernels."""
+    """A lower bound on a recipe's memory, shared by the GPUs that run the same kernels."""
 
     def __init__(self, trained_share: float) -> None:
         self._trained_share = trained_share

@@ -118,7 +118,7 @@ class Space:
                 self._values[name] = [getattr(job, name)]
 
     def recipes(self, given: Mapping[str, Any], linked: bool, resize: bool = True) -> list[Recipe]:
-        """All that agree with what is `given`.
+        """The recipes that agree with the what-ifs in `given`.
 
         Args:
             linked: Whether the GPUs have a link that is fast enough for tensor parallelism.

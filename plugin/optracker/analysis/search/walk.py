@@ -62,7 +62,7 @@ def best_recipes(
     nearest: bool = True,
     progress: Progress[Any] = iter,
 ) -> list[Trial | OpTrackerError]:
-    """For each choice the recipe of least `score` that fits or, if `nearest`, the most frugal.
+    """Find each choice's recipe of least `score` that fits or, if `nearest`, the most frugal.
 
     A choice that another is sure to beat in both time and cost gets the best common recipe.
     """
@@ -134,7 +134,7 @@ class _Walk:
             self._visit(recipe, group)
 
     def settle(self, cell: _Cell) -> None:
-        """Where nothing fits, the most frugal recipe tells by how much."""
+        """If nothing fits, predict the most frugal recipe, which tells by how much it misses."""
         gpus = cell.choice.what_if["gpus"]
         for recipe in sorted(cell.recipes, key=lambda r: _frugality(r, gpus), reverse=True):
             if cell.outcome is not None:
@@ -178,7 +178,7 @@ class _Walk:
         )
 
     def _predicted(self, cell: _Cell, recipe: Recipe) -> Trial | None:
-        """None if it is refused. The blame then goes to the choice, or to single changes."""
+        """Predict a recipe. If it is refused, note which change is to blame and return None."""
         device, given, _ = cell.choice
         changes = recipe.changes(self._space.traced) | {"strategy": recipe.strategy}
         if isinstance(cell.outcome, OpTrackerError) or any(map(cell.refused.get, changes.items())):

@@ -1,1 +1,1 @@
-"""From events to a step, the same for live runs, dry runs and imported profiles."""
+"""Builds a step from events, in the same way for live runs, dry runs and imported profiles."""

@@ -96,7 +96,7 @@ def attach_kernels(step: Step, activity: Activity, start_ns: int) -> Step:
 def _outermost_calls(
     calls: Iterable[RuntimeCall], launched: Mapping[int, Any]
 ) -> list[RuntimeCall]:
-    """In order of time, without a second record of a launch: a runtime call's driver call."""
+    """Sort the calls by time, and drop a driver call that only repeats its runtime call."""
     by_id: dict[int, RuntimeCall] = {}
     others = []
     for call in sorted(calls, key=attrgetter("start_ns")):

@@ -221,7 +221,7 @@ class _Finder:
         return self.found
 
     def _maker_of(self, node: Event, numbers: dict[int, list[int]]) -> Outermost | None:
-        """One call can make several nodes, as writing to a view does, under its first number."""
+        """Find the call that made a node. A write to a view makes several under one number."""
         if node.sequence is not None:
             for thread in self._threads_for(node):
                 if below := bisect_right(numbers.get(thread, []), node.sequence):

@@ -69,7 +69,7 @@ def _lightning_modules(events: Iterable[Event]) -> Iterator[Frame]:
 
 
 def _enclosing(events: list[Event], frames: Iterable[Frame]) -> Iterator[tuple[Event, list[Frame]]]:
-    """Each event that starts inside any of `frames`, with those, outermost first."""
+    """Pair each event that starts inside any of `frames` with those frames, outermost first."""
     waiting = sorted(frames, key=lambda frame: (-frame.start_ns, frame.end_ns))
     stacks: dict[int, list[Frame]] = defaultdict(list)
 

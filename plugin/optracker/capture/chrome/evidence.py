@@ -130,7 +130,7 @@ def _used_tf32(operations: list[Operation], names: frozenset[str], has_tf32: boo
 
 
 def _attention_backends(operations: list[Operation], generation: int) -> tuple[str, ...] | None:
-    """From Hopper on, recent torch tries cuDNN first. Where flash ran instead, it had no cuDNN."""
+    """The backends that torch had. From Hopper on it tries cuDNN first, so flash means no cuDNN."""
     used = {call.name for op in operations if "attention" in op.name for call in op.call.walk()}
     if generation < _HOPPER or "aten::_scaled_dot_product_cudnn_attention" in used:
         return None
@@ -185,7 +185,7 @@ def _data_wait_ms(step: Step) -> float:
 
 
 def _parameters(step: Step) -> tuple[Parameter, ...]:
-    """Those that the first backward pass gave a gradient. The file does not name them."""
+    """The parameters that the first backward pass gave a gradient. The file does not name them."""
     from_backward = dropwhile(lambda op: op.phase != "backward", step.operations)
     backward = takewhile(lambda op: op.phase != "forward" or op.recomputed, from_backward)
     gradients = [

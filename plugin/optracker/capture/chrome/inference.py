@@ -18,7 +18,7 @@ _LOOKAHEAD = 40  # events, most of them the convolution's own
 
 
 def infer_strides(events: list[Event]) -> None:
-    """Before torch 2.1 only shapes were recorded, so find each convolution's output and work back.
+    """Infer strides from each convolution's output. Before torch 2.1 only shapes were recorded.
 
     The output is taken to be the first input of a later call that has its batch and channels.
     """

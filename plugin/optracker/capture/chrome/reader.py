@@ -1,4 +1,4 @@
-"""One pass over a Chrome trace, which keeps the few kinds of event that matter."""
+"""Reads a Chrome trace in one pass, and keeps the few kinds of event that matter."""
 
 import re
 from collections.abc import Iterator
@@ -179,7 +179,7 @@ class _EventReader:
         )
 
     def _add_memory(self, args: dict[str, Any]) -> None:
-        """Only a GPU's allocator counts what it held before the profile began."""
+        """Note an allocation. Only a GPU's allocator counts what it held before the profile."""
         if _integer(args.get("Device Type"), 0) > 0:
             held_bytes = _integer(args.get("Total Allocated"), 0)
             self.profile.peak_allocated_bytes = max(self.profile.peak_allocated_bytes, held_bytes)

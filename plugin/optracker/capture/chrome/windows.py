@@ -1,4 +1,4 @@
-"""Where a profile's steps begin and end: by its marks, else its updates, else its repetition."""
+"""Divides a profile into steps: by its marks, else its updates, else its repetition."""
 
 import re
 from bisect import bisect_left
@@ -69,7 +69,7 @@ def find_windows(profile: Profile) -> tuple[list[Window], list[str]]:
 
 
 def _marked(profile: Profile, work_ns: list[int]) -> list[Window]:
-    """Each `ProfilerStep` in which some work began."""
+    """A window for each `ProfilerStep` in which some work began."""
     marked: list[Window] = []
     for start_ns, end_ns, number in sorted(profile.steps):
         overlaps = marked and start_ns < marked[-1].end_ns
@@ -81,7 +81,7 @@ def _marked(profile: Profile, work_ns: list[int]) -> list[Window]:
 
 
 def _whole_file(profile: Profile) -> Window:
-    """From the first operator or launch until the host is through, its waits included."""
+    """The window from the first operator or launch until the host has finished waiting."""
     launched = {event.correlation for event in profile.device_events}
     spans = [(event.start_ns, event.end_ns) for event in profile.events]
     spans += [(c.start_ns, c.end_ns) for c in profile.calls if c.correlation in launched]

@@ -151,7 +151,7 @@ class Storages:
                     event.children.append(view)
 
     def _accumulate_in_place(self, recording: Recording, events: list[Event]) -> None:
-        """Under a dispatch mode, autograd sums gradients with `add`. A real run uses `add_`.
+        """Turn autograd's `add` of gradients under a dispatch mode into the `add_` of a real run.
 
         It does so where the first summand is dense and nothing else refers to its storage: it is
         no view, and is freed before the next call.

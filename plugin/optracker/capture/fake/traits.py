@@ -17,7 +17,8 @@ _FILLS = {"fill_", "zero_", "normal_", "uniform_", "bernoulli_", "copy_"}
 
 
 class Traits(NamedTuple):
-    """
+    """What the fake mode needs to know about an operator.
+
     Attributes:
         is_composite: It only calls other operators.
         is_pointwise: Its result has the shape of its inputs, whatever its floats are.

@@ -21,7 +21,7 @@ from optracker.capture.clock import now_ns
 from optracker.capture.events import Event
 from optracker.capture.inspection import attention_backends, dtype_name
 from optracker.capture.live import profiler
-from optracker.capture.live.lines import Line, LineTracer, Timeline, Watcher, line_of, users_frames
+from optracker.capture.live.lines import History, Line, LineTracer, Watcher, line_of, users_frames
 from optracker.errors import warn
 from optracker.trace import TensorSpec
 
@@ -59,10 +59,10 @@ class Context:
         self._autocast_device = autocast_device
         self._on_update = on_update
         self._thread = threading.get_ident()
-        self._modules = Timeline[str | None](None)
-        self._lines = Timeline[Line](None)
-        self._autocast = Timeline[str | None](None)
-        self._batch_sizes = Timeline[torch.Tensor | None](None)
+        self._modules = History[str | None](None)
+        self._lines = History[Line](None)
+        self._autocast = History[str | None](None)
+        self._batch_sizes = History[torch.Tensor | None](None)
         self._outer: list[tuple[str | None, Line, str | None]] = []
         self._is_resting = False
         self._handles: list[RemovableHandle] = []
@@ -106,7 +106,7 @@ class Context:
     def clear(self) -> None:
         """Let go of packed sequences' batch sizes, and of the cycle that leads to the model."""
         self._tracer.forget_watchers()
-        self._batch_sizes = Timeline(None)
+        self._batch_sizes = History(None)
 
     def _check_size(self) -> None:
         """The profiler has no count while it runs. A node stands for two operations, at least."""

@@ -53,7 +53,7 @@ def inferred_allocations(
 def _calls(
     events: Iterable[Event], node: Event | None = None
 ) -> Iterator[tuple[Event, Event | None]]:
-    """Each outermost operator, and the autograd node that it runs in."""
+    """Yield each outermost operator, and the autograd node that it runs in."""
     for event in events:
         if event.name.startswith(NODE_PREFIX):
             yield from _calls(event.children, event)

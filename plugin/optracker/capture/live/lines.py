@@ -46,7 +46,7 @@ Watcher: TypeAlias = Callable[[FrameType], Callable[[], None] | None]
 """Called as a library function starts. What it returns is called as that function ends."""
 
 
-class Timeline(Generic[T]):
+class History(Generic[T]):
     """A value that changes over time."""
 
     def __init__(self, initial: T) -> None:
@@ -107,7 +107,7 @@ class LineTracer:
 
     def __init__(
         self,
-        lines: Timeline[Line],
+        lines: History[Line],
         watchers: Mapping[str, Mapping[str, Watcher]],
         now_and_then: Callable[[], None],
     ) -> None:

@@ -1,6 +1,6 @@
 """Start and stop PyTorch's profiler, quietly.
 
-This file, `reader.py` and `gloo.py` hold the private torch APIs of live capture.
+Live capture relies on private torch APIs. tests/test_private_names.py lists and resolves them.
 """
 
 import ctypes
@@ -113,7 +113,7 @@ def _unsupported(lack: str) -> OpTrackerError:
 
 
 def _experimental_config(gpu: bool) -> Any:
-    """As many of these as this version of torch has."""
+    """The profiler's options, as far as this version of torch has them."""
     wishes = ["capture_overload_names"]  # for which arguments a call writes to, else its name says
     if gpu:
         wishes.append("expose_kineto_event_metadata")  # for kernels' grids, blocks and registers

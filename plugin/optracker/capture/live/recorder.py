@@ -24,7 +24,7 @@ class StorageLog(Protocol):
 
 
 class Recorder:
-    """Each `resume` to `pause` is one stretch, with its own results from the profiler.
+    """Records a step in stretches. Each `resume` to `pause` has its own results from the profiler.
 
     A stretch ends by waiting for the GPU. `mute` leaves out the calls that follow without that.
     """

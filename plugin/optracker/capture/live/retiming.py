@@ -46,7 +46,7 @@ class Outline(NamedTuple):
         return cls(hash(marshal.dumps(course, 2)), times_us)
 
 
-class Repeats:
+class BuiltSteps:
     """Steps that were built, so that one with the same calls needs only its times."""
 
     def __init__(self) -> None:

@@ -41,7 +41,7 @@ state = _State()
 
 
 def on_real_disk(function: Callable[P, T]) -> Callable[P, T]:
-    """While the function runs, this thread's paths are real ones, and are not redirected."""
+    """Decorate a function whose paths are real ones, which the guard must not redirect."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -72,7 +72,7 @@ class Entry(NamedTuple):
 
     @property
     def real(self) -> str:
-        """Where to read it."""
+        """The path on the real disk that holds the entry's content."""
         if not self.mode:
             raise failure(errno.ENOENT)
         return self.upper if self.is_upper or self.lower is None else self.lower
@@ -342,7 +342,7 @@ def _move(source: str, target: str) -> None:
 
 
 def _delete(path: str) -> None:
-    """Not `shutil.rmtree`, whose relative paths the audit hook cannot tell from the job's."""
+    """Delete a tree. The audit hook would refuse the relative paths of `shutil.rmtree`."""
     if not stat.S_ISDIR(_mode(path)):
         os.unlink(path)
         return

@@ -77,7 +77,7 @@ def contain_signals(patches: Patches) -> None:
 
 
 def contain_exit_handlers(patches: Patches) -> None:
-    """Only Python's own, and those that a package registers as it is imported, ever run."""
+    """Drop the job's exit handlers. Python's own still run, and those that an import registers."""
 
     @patches.wrap(atexit, "register", aliases=True)
     def _(original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:

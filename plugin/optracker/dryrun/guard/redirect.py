@@ -109,7 +109,7 @@ def _as_the_system_would(name: str, replacement: Function) -> Function:
 
 
 class _Calls:
-    """Each method gets the original, and then the arguments of a function of `os`."""
+    """The replacements of the functions of `os`. Each gets the original, and then its arguments."""
 
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay

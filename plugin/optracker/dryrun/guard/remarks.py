@@ -33,7 +33,7 @@ def uncovered(landlock_version: int) -> str | None:
 
 
 def discarded(written: Mapping[str, int], removed: Sequence[str], start: str) -> list[str]:
-    """At most one line. `written` has sizes in bytes, and paths are shown from `start`."""
+    """A note on any discarded files. `written` has bytes, and paths are shown from `start`."""
     size_bytes, parts = sum(written.values()), []
     if written:
         largest = sorted(written, key=lambda path: (-written[path], path))

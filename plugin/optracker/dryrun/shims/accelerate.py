@@ -4,9 +4,9 @@ import os
 from functools import wraps
 from typing import Any
 
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 from optracker.jobs.accelerate import from_accelerator
 
 _LAUNCHER_VARIABLES = ("LOCAL_RANK", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -22,9 +22,9 @@ _HERE = {
 
 
 @shim("accelerate")
-def _accelerate(accelerate: Any, patches: Patches, intent: Intent) -> None:
+def _accelerate(accelerate: Any, patches: Patches, dry: DryState) -> None:
     accelerator_class = accelerate.Accelerator
-    patches.wrap(accelerator_class, "save_state", "save_model")(intent.unrecorded)
+    patches.wrap(accelerator_class, "save_state", "save_model")(dry.unrecorded)
     patches.answer(accelerator_class, "load_state")
     states = accelerate.state  # every Accelerator of the process shares these
     for kind in (states.PartialState, states.AcceleratorState, states.GradientState):
@@ -40,13 +40,13 @@ def _accelerate(accelerate: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(accelerator_class, "__init__")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(original, self, *args, **kwargs)
-        intent.spec |= from_accelerator(given)
+        dry.spec |= from_accelerator(given)
         original(**given | {key: value for key, value in _HERE.items() if key in given})
 
     @patches.wrap(accelerator_class, "prepare_model")
     def _(original: Any, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         model = original(self, model, *args, **kwargs)
-        if intent.spec.precision not in (None, "32-true"):
+        if dry.spec.precision not in (None, "32-true"):
             patches.set(model, "forward", _in_mixed_precision(model))
         return model
 
@@ -55,7 +55,7 @@ def _accelerate(accelerate: Any, patches: Patches, intent: Intent) -> None:
 
         @wraps(forward)
         def autocast_forward(*args: Any, **kwargs: Any) -> Any:
-            with intent.autocast_for(model):
+            with dry.autocast_for(model):
                 return forward(*args, **kwargs)
 
         return accelerate.utils.convert_outputs_to_fp32(autocast_forward)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, functional
 
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 
 
 class QuantizedLinear(Linear):
-    """It takes any precision, computes in that of its weight, and answers in the first."""
+    """A quantized layer's stand-in. It computes in its weight's dtype and returns the input's."""
 
     def forward(self, input: Tensor) -> Tensor:
         dtype = self.weight.dtype
@@ -22,10 +22,10 @@ class QuantizedLinear(Linear):
 
 
 def quantize(
-    intent: Intent, model: Module, kind: str, dtype: torch.dtype | None, skipped: Collection[str]
+    dry: DryState, model: Module, kind: str, dtype: torch.dtype | None, skipped: Collection[str]
 ) -> None:
     """`dtype` is the one to compute in. `skipped` holds names, or parts of them."""
-    intent.ask(quantize=kind)
+    dry.ask(quantize=kind)
     for name, module in model.named_modules():
         if isinstance(module, Linear) and not any(f".{part}." in f".{name}." for part in skipped):
             module.weight.requires_grad_(False)
@@ -35,18 +35,18 @@ def quantize(
 
 
 @shim("bitsandbytes")
-def _bitsandbytes(bnb: Any, patches: Patches, intent: Intent) -> None:
+def _bitsandbytes(bnb: Any, patches: Patches, dry: DryState) -> None:
     def become_linear(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(original, self, *args, **kwargs)
         kind = "nf4" if isinstance(self, bnb.nn.Linear4bit) else "int8"
         self.__class__ = QuantizedLinear
         self.__init__(given["input_features"], given["output_features"], given["bias"])
-        quantize(intent, self, kind, given.get("compute_dtype") or torch.float16, ())
+        quantize(dry, self, kind, given.get("compute_dtype") or torch.float16, ())
 
     def become_optimizer(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(original, self, *args, **kwargs)
         if given["optim_bits"] == 8:
-            intent.ask(optimizer="8bit")
+            dry.ask(optimizer="8bit")
         # Each of its updates is one kernel, with as many tensors of state as these have.
         if isinstance(self, bnb.optim.optimizer.Optimizer2State):
             self.__class__, options = torch.optim.AdamW, {}

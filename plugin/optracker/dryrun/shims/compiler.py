@@ -10,29 +10,29 @@ from torch.nn import Module
 from torch.profiler import record_function
 
 from optracker.capture.fake.values import caller
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 from optracker.dryrun.threads import in_dry_run
 from optracker.jobs.accelerate import compile_mode
 
 
 def inner_names(wrapper: Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Module]]:
-    """As `named_modules` of a wrapper, it gives the wrapped module the wrapper's place."""
+    """Replaces a wrapper's `named_modules`, so that the wrapped module takes the wrapper's name."""
     yield from next(wrapper.children()).named_modules(*args, **kwargs)
 
 
-def uncompiled(model: Any, intent: Intent) -> Any:
+def uncompiled(model: Any, dry: DryState) -> Any:
     if not isinstance(model, torch._dynamo.OptimizedModule):
         return model
-    _note(intent, model._orig_mod)
+    _note(dry, model._orig_mod)
     return model._orig_mod
 
 
-def _note(intent: Intent, module: Module | None, how: bool | str = True) -> None:
-    if intent.spec.what_ifs.get("compile") != "reduce-overhead":
-        intent.ask(compile=how)
-    intent.choose("compiled_modules", [] if module is None else [module])
+def _note(dry: DryState, module: Module | None, how: bool | str = True) -> None:
+    if dry.spec.what_ifs.get("compile") != "reduce-overhead":
+        dry.ask(compile=how)
+    dry.choose("compiled_modules", [] if module is None else [module])
 
 
 class _EagerInDryRun:
@@ -46,14 +46,14 @@ class _EagerInDryRun:
 
 
 @shim("torch")
-def _compile(_torch: Any, patches: Patches, intent: Intent) -> None:
+def _compile(_torch: Any, patches: Patches, dry: DryState) -> None:
     from torch._dynamo import eval_frame, trace_rules  # its import makes a cache folder
 
     compiled = eval_frame.OptimizedModule
     patches.set(eval_frame, "_stance", _EagerInDryRun(eval_frame._stance))
     patches.callback(getattr(trace_rules, "clear_lru_cache", list))  # it may have seen our patches
     patches.wrap(compiled, "named_modules")(lambda _, *a, **k: inner_names(*a, **k))
-    patches.wrap(compiled, "__call__")(lambda _, self, *a, **k: uncompiled(self, intent)(*a, **k))
+    patches.wrap(compiled, "__call__")(lambda _, self, *a, **k: uncompiled(self, dry)(*a, **k))
     # TorchScript would hide the modules, and cannot read our stand-ins for torch's functions.
     patches.wrap(torch.jit, "script")(lambda _, obj, *__, **___: obj)
 
@@ -65,7 +65,7 @@ def _compile(_torch: Any, patches: Patches, intent: Intent) -> None:
             return model
         how = compile_mode(options.get("mode"))
         if isinstance(model, Module):
-            _note(intent, model, how)
+            _note(dry, model, how)
             return original(model, backend=lambda graph, _: graph)
         really_compiled = cache(lambda: original(model, **options))
         owner = getattr(model, "__self__", None)
@@ -75,9 +75,9 @@ def _compile(_torch: Any, patches: Patches, intent: Intent) -> None:
         def marked(*args: Any, **kwargs: Any) -> Any:
             if not (patches.is_active and in_dry_run()):  # it has outlived its dry run
                 return really_compiled()(*args, **kwargs)
-            _note(intent, owner if is_forward else None, how)
-            if intent.on_compiled_call is not None and not is_forward:
-                intent.on_compiled_call((args, kwargs))
+            _note(dry, owner if is_forward else None, how)
+            if dry.on_compiled_call is not None and not is_forward:
+                dry.on_compiled_call((args, kwargs))
             with nullcontext() if is_forward else record_function("optracker::compiled"):
                 return model(*args, **kwargs)
 

@@ -12,9 +12,9 @@ from torch.utils._device import DeviceContext, _device_constructors
 from optracker.capture.fake.tensor import contiguous, hollow
 from optracker.devices.builtin import traits_of
 from optracker.dryrun.callers import asked_by_script, asked_for_script
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 
 _HOUSEKEEPING = """
     set_device set_device_index empty_cache reset_peak_memory_stats reset_max_memory_allocated
@@ -43,7 +43,7 @@ def _moved(original: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @shim("torch")
-def _tensors(_torch: Any, patches: Patches, intent: Intent) -> None:
+def _tensors(_torch: Any, patches: Patches, dry: DryState) -> None:
     _device_constructors()  # it keeps what it finds, which must be the originals
     if not torch.cuda.is_available():  # a factory's call then reaches the mode, which moves it
         patches.answer(torch.cuda, "_lazy_init")
@@ -76,7 +76,7 @@ def _cpu_type(kind: Any) -> Any:
 
 
 @shim("torch")
-def _mixed_precision(_torch: Any, patches: Patches, intent: Intent) -> None:
+def _mixed_precision(_torch: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(torch.autocast, "__init__")
     def _(original: Any, self: Any, device_type: str, dtype: Any = None, *a: Any, **k: Any) -> None:
         if device_type.startswith("cuda"):
@@ -90,7 +90,7 @@ def _mixed_precision(_torch: Any, patches: Patches, intent: Intent) -> None:
 
     @patches.wrap(torch.optim.Optimizer, "__init__")
     def _(original: Any, self: Any, params: Any, defaults: dict[str, Any]) -> None:
-        intent.optimizers, intent.is_set_up = intent.optimizers + 1, True
+        dry.optimizers, dry.is_set_up = dry.optimizers + 1, True
         original(self, params, defaults | dict.fromkeys({"capturable"} & set(defaults), False))
 
     @patches.wrap(torch.optim.Optimizer, "add_param_group")
@@ -98,11 +98,11 @@ def _mixed_precision(_torch: Any, patches: Patches, intent: Intent) -> None:
         """Trained weights are unknown, however few they are."""
         original(self, group)
         weights = self.param_groups[-1]["params"]
-        intent.mode.storages.forget(w for w in weights if not (is_lazy(w) or w.is_meta))
+        dry.mode.storages.forget(w for w in weights if not (is_lazy(w) or w.is_meta))
 
 
 @shim("torch")
-def _attention_backends(_torch: Any, patches: Patches, intent: Intent) -> None:
+def _attention_backends(_torch: Any, patches: Patches, dry: DryState) -> None:
     """A step may force a backend that only GPUs have. A CPU then needs one to fall back on."""
     if not torch._C._get_math_sdp_enabled():
         patches.callback(torch._C._set_sdp_use_math, False)
@@ -111,8 +111,8 @@ def _attention_backends(_torch: Any, patches: Patches, intent: Intent) -> None:
 
 
 @shim("torch")
-def _machine(_torch: Any, patches: Patches, intent: Intent) -> None:
-    gpu = intent.settings.main_device()
+def _machine(_torch: Any, patches: Patches, dry: DryState) -> None:
+    gpu = dry.settings.main_device()
     memory_bytes = int(gpu.memory_gib * 2**30)
     major, minor = traits_of(gpu).capabilities[0]
     properties = SimpleNamespace(
@@ -125,7 +125,7 @@ def _machine(_torch: Any, patches: Patches, intent: Intent) -> None:
     for_scripts = {
         "is_available": True,
         "is_initialized": True,
-        "device_count": intent.visible_gpus,
+        "device_count": dry.visible_gpus,
         "current_accelerator": torch.device("cuda"),
     }
     for_all = {

@@ -11,11 +11,11 @@ import torch
 from torch.nn import Module
 
 from optracker.dryrun.callers import asked_for_script
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.compiler import inner_names
 from optracker.dryrun.shims.registry import shim
 from optracker.dryrun.shims.sharding import choose_units, materialize, selected
+from optracker.dryrun.state import DryState
 from optracker.jobs import JobSpec
 from optracker.jobs.fsdp import Unit, from_fsdp1, from_mesh, is_tensor_axis
 
@@ -26,20 +26,22 @@ _COLLECTIVES = """
 _OWN_COLLECTIVES = "The script's own calls of torch.distributed take no time in this prediction."
 
 
-class Mesh:
+class MeshStandIn:
     """A DeviceMesh. Its tensor-parallel side has the size 1, so that the model stays whole."""
 
     device_type = "cuda"
 
-    def __init__(self, intent: Intent, shape: Sequence[int], names: Sequence[str] = ()) -> None:
-        self._intent, self.mesh_dim_names, self.ndim = intent, tuple(names), len(shape)
-        intent.spec |= from_mesh(shape, names)
+    def __init__(self, dry: DryState, shape: Sequence[int], names: Sequence[str] = ()) -> None:
+        self._dry, self.mesh_dim_names, self.ndim = dry, tuple(names), len(shape)
+        dry.spec |= from_mesh(shape, names)
         axes = zip_longest(shape, names, fillvalue="")
         self.shape = tuple(1 if is_tensor_axis(str(name)) else int(size) for size, name in axes)
 
-    def __getitem__(self, names: str | tuple[str, ...]) -> "Mesh":
+    def __getitem__(self, names: str | tuple[str, ...]) -> "MeshStandIn":
         names = (names,) if isinstance(names, str) else names
-        return Mesh(self._intent, [self.size(self.mesh_dim_names.index(n)) for n in names], names)
+        return MeshStandIn(
+            self._dry, [self.size(self.mesh_dim_names.index(n)) for n in names], names
+        )
 
     def size(self, mesh_dim: int | None = None) -> int:
         return math.prod(self.shape) if mesh_dim is None else self.shape[mesh_dim]
@@ -80,25 +82,25 @@ def _become_replica(wrapper: Any, module: Module) -> None:
 
 
 @shim("torch.distributed")
-def _process_group(dist: Any, patches: Patches, intent: Intent) -> None:
+def _process_group(dist: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(dist, "init_process_group")
     def _(_: Any, *__: Any, world_size: int = -1, **___: Any) -> None:
-        intent.spec |= JobSpec(world_size=world_size if world_size > 0 else intent.world_size)
+        dry.spec |= JobSpec(world_size=world_size if world_size > 0 else dry.world_size)
 
     @patches.wrap(dist, "is_initialized")
     def _(original: Any) -> Any:
-        return intent.spec.world_size is not None if asked_for_script() else original()
+        return dry.spec.world_size is not None if asked_for_script() else original()
 
     @patches.wrap(dist, *_COLLECTIVES.split())
     def _(*_: Any, **__: Any) -> Any:
-        intent.notes.append(_OWN_COLLECTIVES)
+        dry.notes.append(_OWN_COLLECTIVES)
         return SimpleNamespace(wait=lambda: True)
 
     @patches.wrap(dist, "all_gather_object")
     def _(_: Any, object_list: list[Any], obj: Any, *__: Any, **___: Any) -> None:
         object_list[:] = [obj] * len(object_list)
 
-    patches.wrap(dist, "get_world_size")(lambda *_, **__: intent.world_size)
+    patches.wrap(dist, "get_world_size")(lambda *_, **__: dry.world_size)
     patches.answer(dist, "get_rank get_node_local_rank", 0)
     patches.answer(dist, "get_backend", "nccl")
     patches.answer(dist, "barrier broadcast_object_list new_group destroy_process_group")
@@ -107,30 +109,32 @@ def _process_group(dist: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__")
     def _(_: Any, self: Any, module: Module, *__: Any, **___: Any) -> None:
         _become_replica(self, module)
-        self.register_comm_hook = lambda *_, **__: intent.cannot_model("ddp_comm_hook")
+        self.register_comm_hook = lambda *_, **__: dry.cannot_model("ddp_comm_hook")
 
     @patches.wrap(torch.nn.DataParallel, "__init__")
     def _(_: Any, self: Any, module: Module, *__: Any, **___: Any) -> None:
-        if intent.world_size > 1:
-            intent.cannot_model("DataParallel")
+        if dry.world_size > 1:
+            dry.cannot_model("DataParallel")
         _become_replica(self, module)
 
 
 @shim("torch.distributed.device_mesh")
-def _device_mesh(module: Any, patches: Patches, intent: Intent) -> None:
+def _device_mesh(module: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(module, "init_device_mesh", aliases=True)
-    def _(_: Any, device_type: str, mesh_shape: Any, mesh_dim_names: Any = None, **__: Any) -> Mesh:
-        intent.spec |= JobSpec(world_size=math.prod(mesh_shape))
-        return Mesh(intent, mesh_shape, mesh_dim_names or ())
+    def _(
+        _: Any, device_type: str, mesh_shape: Any, mesh_dim_names: Any = None, **__: Any
+    ) -> MeshStandIn:
+        dry.spec |= JobSpec(world_size=math.prod(mesh_shape))
+        return MeshStandIn(dry, mesh_shape, mesh_dim_names or ())
 
 
 @shim("torch.distributed.fsdp")
-def _fsdp(fsdp: Any, patches: Patches, intent: Intent) -> None:
+def _fsdp(fsdp: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(fsdp.FullyShardedDataParallel, "__init__")
     def _(_: Any, self: Any, module: Module, **options: Any) -> None:
-        intent.spec |= from_fsdp1(options)
-        choose_units(intent, materialize(module), options.get("auto_wrap_policy"))
-        intent.choose("sharded_modules", [module])
+        dry.spec |= from_fsdp1(options)
+        choose_units(dry, materialize(module), options.get("auto_wrap_policy"))
+        dry.choose("sharded_modules", [module])
         _become_replica(self, module)
 
     @patches.wrap(fsdp, "fully_shard", aliases=True)
@@ -141,27 +145,27 @@ def _fsdp(fsdp: Any, patches: Patches, intent: Intent) -> None:
             mp_policy=options.get("mp_policy"),
             offload_policy=options.get("offload_policy"),
         )
-        intent.fsdp2_units.append(unit)
-        intent.choose("sharded_modules", module if isinstance(module, list) else [module])
+        dry.fsdp2_units.append(unit)
+        dry.choose("sharded_modules", module if isinstance(module, list) else [module])
         return module
 
 
 @shim("torch.distributed.tensor.parallel")
-def _tensor_parallel(parallel: Any, patches: Patches, intent: Intent) -> None:
+def _tensor_parallel(parallel: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(parallel, "parallelize_module", aliases=True)
     def _(_: Any, module: Module, device_mesh: Any = None, *__: Any, **___: Any) -> Module:
         if device_mesh is not None and device_mesh.size() > 1:
-            intent.spec |= JobSpec(tensor_parallel=device_mesh.size())
+            dry.spec |= JobSpec(tensor_parallel=device_mesh.size())
         return module
 
 
 @shim("torch.distributed.algorithms._checkpoint.checkpoint_wrapper")
-def _checkpointing(wrappers: Any, patches: Patches, intent: Intent) -> None:
+def _checkpointing(wrappers: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(wrappers, "checkpoint_wrapper", aliases=True)
     def _(_: Any, module: Module, *__: Any, context_fn: Any = None, **___: Any) -> Module:
-        intent.checkpoint([module])
+        dry.checkpoint([module])
         if context_fn is not None:  # a policy that keeps some results
-            intent.ask(checkpointing="selective")
+            dry.ask(checkpointing="selective")
         return module
 
     @patches.wrap(wrappers, "apply_activation_checkpointing", aliases=True)
@@ -171,6 +175,6 @@ def _checkpointing(wrappers: Any, patches: Patches, intent: Intent) -> None:
             chosen = [m for m in model.modules() if m is not model and given["check_fn"](m)]
         else:
             chosen = selected(model, given["auto_wrap_policy"])
-        intent.checkpoint(chosen)
+        dry.checkpoint(chosen)
         for module in chosen:
             given["checkpoint_wrapper_fn"](module)

@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.registry import shim
 from optracker.dryrun.shims.strategies import Hardware, keep_arguments
+from optracker.dryrun.state import DryState
 
 
 @shim("lightning.fabric", "lightning_fabric")
-def _fabric(package: Any, patches: Patches, intent: Intent) -> None:
+def _fabric(package: Any, patches: Patches, dry: DryState) -> None:
     keep_arguments(package, patches)
     fabric_class = package.Fabric
 
     @patches.wrap(fabric_class, "__init__")
     def _(original: Any, self: Any, **given: Any) -> None:
-        self._hardware = hardware = Hardware(package, given, intent)
+        self._hardware = hardware = Hardware(package, given, dry)
         hardware.start()
         original(self, **given | hardware.arguments)
 
@@ -29,15 +29,15 @@ def _fabric(package: Any, patches: Patches, intent: Intent) -> None:
     @patches.wrap(fabric_class, "load", "load_raw")
     def _(original: Any, self: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         """A real checkpoint may be sharded, quantized or elsewhere. Only the job's own is read."""
-        is_own = Path(path).is_file() and intent.sandbox.overlay.find(str(path)).is_upper
-        return intent.unrecorded(original, self, path, *args, **kwargs) if is_own else {}
+        is_own = Path(path).is_file() and dry.sandbox.overlay.find(str(path)).is_upper
+        return dry.unrecorded(original, self, path, *args, **kwargs) if is_own else {}
 
-    patches.wrap(fabric_class, "save")(intent.unrecorded)
+    patches.wrap(fabric_class, "save")(dry.unrecorded)
     patches.answer(fabric_class, "log log_dict")
     for logger in (package.loggers.CSVLogger, package.loggers.TensorBoardLogger):
         patches.answer(logger, "log_hyperparams log_metrics log_graph save finalize")
 
 
 @shim("lightning.fabric.utilities.load", "lightning_fabric.utilities.load")
-def _lazy_load(module: Any, patches: Patches, intent: Intent) -> None:
+def _lazy_load(module: Any, patches: Patches, dry: DryState) -> None:
     patches.wrap(module, "_lazy_load", aliases=True)(lambda _, filename: torch.load(filename))

@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 
 from optracker.capture.fake.tensor import has_values
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 
 
 @shim("torch.nn.attention.flex_attention")
-def _flex_attention(flex: Any, patches: Patches, intent: Intent) -> None:
+def _flex_attention(flex: Any, patches: Patches, dry: DryState) -> None:
     patches.answer(flex, "_validate_device")
     if hasattr(flex, "_warn_once"):  # that it is not compiled
         patches.answer(flex, "_warn_once")
 
     def attend(query: Tensor, key: Tensor, value: Tensor, _: Any, mask: Any, *__: Any) -> Any:
-        with intent.mode.aside():
+        with dry.mode.aside():
             density = _density(*mask[2:6])
         output = _operator()(query, key, value, density)
-        with intent.mode.unrecorded():
+        with dry.mode.unrecorded():
             statistics = query.new_empty(query.shape[:-1], dtype=torch.float32)
         # Later versions also return the largest scores.
         return output, *[statistics] * (1 + hasattr(flex, "AuxRequest"))
@@ -48,7 +48,7 @@ def _flex_attention(flex: Any, patches: Patches, intent: Intent) -> None:
             )
             return torch.stack([mask_mod(b, h, i, j) for i in q for j in k]).any(0)
 
-        with intent.mode.unrecorded():
+        with dry.mode.unrecorded():
             kept = flex.create_mask(keeps, given["B"], given["H"], *blocks, "cpu").int()
             order = kept.argsort(dim=-1, descending=True, stable=True).int()
             return flex.BlockMask.from_kv_blocks(

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from optracker.capture.fake.values import users_line
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Function, MissingGuard, Patches, named_arguments
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 from optracker.errors import OpTrackerError
 
 _WEIGHTS = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack"]
@@ -22,12 +22,12 @@ _SURELY_SENDING = ("create_repo", "create_commit", "upload_file", "upload_folder
 
 
 @shim("huggingface_hub", is_guard=True)
-def _hugging_face(hub: Any, patches: Patches, intent: Intent) -> None:
+def _hugging_face(hub: Any, patches: Patches, dry: DryState) -> None:
     def download(original: Function, *args: Any, **options: Any) -> Any:
         """A `local_dir` is no cache, so it is filled from the cache, inside the sandbox."""
         if options.get("cache_dir") is not None:  # the job may be in a folder that is not real
             options["cache_dir"] = os.path.abspath(os.path.expanduser(options["cache_dir"]))
-        cached = intent.sandbox.threads.outside(original, *args, **options | {"local_dir": None})
+        cached = dry.sandbox.threads.outside(original, *args, **options | {"local_dir": None})
         return cached if options.get("local_dir") is None else original(*args, **options)
 
     @patches.wrap(_home_of(hub, "hf_hub_download"), "hf_hub_download", aliases=True)
@@ -65,8 +65,8 @@ def _is_a_model(options: dict[str, Any]) -> bool:
 
 
 @shim("torch.hub")
-def _torch_hub(hub: Any, patches: Patches, intent: Intent) -> None:
-    outside = intent.sandbox.threads.outside
+def _torch_hub(hub: Any, patches: Patches, dry: DryState) -> None:
+    outside = dry.sandbox.threads.outside
     patches.wrap(hub, "_get_cache_or_reload")(outside)
 
     @patches.wrap(hub, "download_url_to_file", aliases=True)

@@ -5,12 +5,12 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.compiler import uncompiled
 from optracker.dryrun.shims.registry import shim
 from optracker.dryrun.shims.strategies import Hardware, keep_arguments
 from optracker.dryrun.shims.trackers import Inert
+from optracker.dryrun.state import DryState
 from optracker.jobs.lightning import from_switches
 
 _QUIET = {
@@ -36,49 +36,49 @@ _DROPPED = """
 
 
 @shim("lightning.pytorch", "pytorch_lightning")
-def _trainer(package: Any, patches: Patches, intent: Intent) -> None:
+def _trainer(package: Any, patches: Patches, dry: DryState) -> None:
     keep_arguments(package, patches)
     trainer_class = package.Trainer
     dummy_logger = _silent(import_module(f"{package.__name__}.loggers.logger").DummyLogger)
 
     @patches.wrap(trainer_class, "__init__")
     def _(original: Any, self: Any, **given: Any) -> None:
-        given |= intent.trainer_overrides
-        self._hardware = hardware = Hardware(package, given, intent)
+        given |= dry.trainer_overrides
+        self._hardware = hardware = Hardware(package, given, dry)
         syncs = given.get("sync_batchnorm") and hardware.world_size > 1
-        intent.spec |= from_switches(given | {"sync_batchnorm": syncs})
+        dry.spec |= from_switches(given | {"sync_batchnorm": syncs})
         if given.get("max_time"):
-            intent.notes.append("The Trainer's max_time is left out of the run's length.")
-        kept = {"callbacks": _harmless(given.get("callbacks"), intent), "logger": dummy_logger()}
+            dry.notes.append("The Trainer's max_time is left out of the run's length.")
+        kept = {"callbacks": _harmless(given.get("callbacks"), dry), "logger": dummy_logger()}
         original(self, **given | hardware.arguments | _QUIET | kept)
 
     @patches.wrap(trainer_class, "fit")
     def _(original: Any, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        model = uncompiled(model, intent)
+        model = uncompiled(model, dry)
         self._hardware.start()
         model._device_mesh = getattr(self.strategy, "device_mesh", None)
-        patches.wrap(model, "configure_callbacks")(lambda own: _harmless(own(), intent))
-        self.callbacks, self.loggers = _harmless(self.callbacks, intent), [dummy_logger()]
-        if intent.on_fit is not None:
-            intent.on_fit(self)
+        patches.wrap(model, "configure_callbacks")(lambda own: _harmless(own(), dry))
+        self.callbacks, self.loggers = _harmless(self.callbacks, dry), [dummy_logger()]
+        if dry.on_fit is not None:
+            dry.on_fit(self)
         return original(self, model, *args[:3], **kwargs | {"ckpt_path": None})
 
     @patches.wrap(trainer_class, "predict")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         self._hardware.start()
-        if intent.on_fit is not None and intent.stage == "predict":
-            intent.on_fit(self)
+        if dry.on_fit is not None and dry.stage == "predict":
+            dry.on_fit(self)
         return original(self, *args, **kwargs)
 
     patches.answer(trainer_class, "validate test", [{}])
-    patches.wrap(trainer_class, "save_checkpoint")(intent.unrecorded)
+    patches.wrap(trainer_class, "save_checkpoint")(dry.unrecorded)
     for name, own in _FROM_STRATEGY.items():
         patches.compute(trainer_class, name, attrgetter(f"strategy.{own}"))
     patches.answer(import_module(f"{package.__name__}.tuner").Tuner, "scale_batch_size")
 
 
 @shim("lightning.pytorch", "pytorch_lightning", is_guard=True)
-def _loggers(package: Any, patches: Patches, intent: Intent) -> None:
+def _loggers(package: Any, patches: Patches, dry: DryState) -> None:
     dummy_logger = _silent(import_module(f"{package.__name__}.loggers.logger").DummyLogger)
     for name in ("CSV", "Comet", "MLFlow", "Neptune", "TensorBoard", "Wandb"):
         if (logger := getattr(package.loggers, f"{name}Logger", None)) is not None:
@@ -101,13 +101,13 @@ def _become(logger: Any, kind: type) -> None:
     logger.__init__()
 
 
-def _harmless(callbacks: Any, intent: Intent) -> list[Any]:
+def _harmless(callbacks: Any, dry: DryState) -> list[Any]:
     callbacks = callbacks or []
     kept = []
     for callback in callbacks if hasattr(callbacks, "__iter__") else [callbacks]:
         kinds = {kind.__name__ for kind in type(callback).__mro__}
         if "OpTrackerCallback" in kinds:
-            intent.coded_settings = callback._coded
+            dry.coded_settings = callback._coded
         if kinds.isdisjoint(_DROPPED.split()):
             kept.append(callback)
     return kept

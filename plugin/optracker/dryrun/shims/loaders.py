@@ -16,9 +16,9 @@ from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from optracker.capture.fake import FakeMode
 from optracker.capture.fake.tensor import DryTensor, has_values, tensors_of
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 from optracker.errors import OpTrackerError
 from optracker.loops.batches import loader_sizes
 
@@ -86,17 +86,17 @@ class Feed:
 
 
 @shim("torch")
-def _loaders(_torch: Any, patches: Patches, intent: Intent) -> None:
+def _loaders(_torch: Any, patches: Patches, dry: DryState) -> None:
     feeds: dict[DataLoader[Any], Feed] = {}
 
     @patches.wrap(DataLoader, "__iter__")
     def _(_: Any, loader: DataLoader[Any]) -> Iterator[Any]:
         check_batch_size(getattr(loader.batch_sampler, "batch_size", None))
-        if not (intent.is_set_up and torch.is_grad_enabled()):
-            return (_fresh(batch, intent.mode) for batch in _real_batches(loader, intent.mode))
+        if not (dry.is_set_up and torch.is_grad_enabled()):
+            return (_fresh(batch, dry.mode) for batch in _real_batches(loader, dry.mode))
         if loader not in feeds:
-            feeds[loader] = Feed(loader, _real_batches(loader, intent.mode), intent.mode)
-            intent.feeds.append(feeds[loader])
+            feeds[loader] = Feed(loader, _real_batches(loader, dry.mode), dry.mode)
+            dry.feeds.append(feeds[loader])
         return iter(feeds[loader])
 
 
@@ -108,7 +108,7 @@ def check_batch_size(size: Any) -> None:
 
 
 def _real_batches(loader: DataLoader[Any], mode: FakeMode) -> Iterator[Any]:
-    """In this process: a worker would start the script again, and without pretending."""
+    """Load batches in this process: a worker would start the script again, without the shims."""
     with mode.aside(), Patches() as patches:
         if loader.num_workers and loader.worker_init_fn is not None:
             info = SimpleNamespace(id=0, num_workers=1, seed=0, dataset=loader.dataset)

@@ -10,15 +10,15 @@ from typing import Any, Literal, NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from optracker.dryrun.guard.overlay import Overlay, on_real_disk
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Function, Patches
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 
 _LARGEST_COPY_BYTES = 2**28  # of a file that numpy maps
 
 
 class _PathArgument(NamedTuple):
-    """With the access "by mode", the next argument is a `mode` that starts with "r" to read."""
+    """Where a native function takes a path. For access "by mode", the next argument is the mode."""
 
     functions: str
     position: int
@@ -91,13 +91,13 @@ _is_real_folder = on_real_disk(os.path.isdir)
 
 
 @shim(*_PATH_ARGUMENTS)
-def _libraries(module: Any, patches: Patches, intent: Intent) -> None:
+def _libraries(module: Any, patches: Patches, dry: DryState) -> None:
     for argument in _PATH_ARGUMENTS[module.__name__]:
         for function in argument.functions.split():
             *parents, name = function.split(".")
             with suppress(AttributeError):  # this version of the library lacks it
                 owner = reduce(getattr, parents, module)
-                translated = partial(_translated, intent.sandbox.overlay, argument)
+                translated = partial(_translated, dry.sandbox.overlay, argument)
                 patches.wrap(owner, name, aliases=owner is module)(translated)
 
 
@@ -122,16 +122,16 @@ def _translated(
 
 
 @shim("safetensors", is_guard=True)
-def _safetensors(module: Any, patches: Patches, intent: Intent) -> None:
+def _safetensors(module: Any, patches: Patches, dry: DryState) -> None:
     argument = _PathArgument("serialize_file", 1, "filename", "write")
     patches.wrap(module, "serialize_file", aliases=True)(
-        partial(_translated, intent.sandbox.overlay, argument)
+        partial(_translated, dry.sandbox.overlay, argument)
     )
 
 
 @shim("sqlite3", is_guard=True)
-def _sqlite(module: Any, patches: Patches, intent: Intent) -> None:
-    overlay = intent.sandbox.overlay
+def _sqlite(module: Any, patches: Patches, dry: DryState) -> None:
+    overlay = dry.sandbox.overlay
 
     @patches.wrap(module, "connect", aliases=True)
     def _(original: Function, database: Any, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +151,7 @@ def _sqlite(module: Any, patches: Patches, intent: Intent) -> None:
 
 
 @shim("numpy")
-def _memory_maps(numpy: Any, patches: Patches, intent: Intent) -> None:
+def _memory_maps(numpy: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(numpy.memmap, "__new__")
     def _(
         original: Function,
@@ -165,6 +165,6 @@ def _memory_maps(numpy: Any, patches: Patches, intent: Intent) -> None:
         """Scripts often read a large data set in the default mode, which would have it copied."""
         if mode == "r+" and _is_local(filename):
             is_large = os.path.getsize(filename) > _LARGEST_COPY_BYTES
-            if is_large and not intent.sandbox.overlay.find(os.fspath(filename)).is_upper:
+            if is_large and not dry.sandbox.overlay.find(os.fspath(filename)).is_upper:
                 mode = "c"  # changes stay in memory
         return original(cls, filename, dtype, mode, *a, **k)

@@ -4,17 +4,17 @@ from typing import Any
 
 import torch
 
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.bitsandbytes import QuantizedLinear
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 
 
 @shim("peft")
-def _peft(peft: Any, patches: Patches, intent: Intent) -> None:
+def _peft(peft: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(peft, "prepare_model_for_kbit_training", aliases=True)
     def _(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        """It turns all weights into fp32 but the quantized ones, which it would not know."""
+        """peft casts all but quantized weights to fp32, and would not know our stand-ins."""
         layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
         weights = [layer.weight.data for layer in layers]
         model = original(model, *args, **kwargs)
@@ -26,5 +26,5 @@ def _peft(peft: Any, patches: Patches, intent: Intent) -> None:
     def _(*_: Any, **__: Any) -> Any:
         return torch.nn.modules.module._IncompatibleKeys([], [])
 
-    patches.wrap(peft.PeftModel, "save_pretrained")(intent.unrecorded)
+    patches.wrap(peft.PeftModel, "save_pretrained")(dry.unrecorded)
     patches.answer(peft.PeftModel, "push_to_hub")

@@ -1,13 +1,13 @@
-"""Which function adapts which library to a dry run."""
+"""The registry of shims: the functions that adapt a library to a dry run."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
+from optracker.dryrun.state import DryState
 
-Install = Callable[[Any, Patches, Intent], None]
+Install = Callable[[Any, Patches, DryState], None]
 
 
 class Shim(NamedTuple):

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from optracker.dryrun.intent import Intent
+from optracker.dryrun.state import DryState
 
 
-def choose_units(intent: Intent, model: Module, policy: Any) -> None:
+def choose_units(dry: DryState, model: Module, policy: Any) -> None:
     """Note the modules that FSDP's `auto_wrap_policy` makes units of."""
-    intent.choose("sharded_modules", selected(model, policy))
+    dry.choose("sharded_modules", selected(model, policy))
     if any(kind.__name__ == "CheckpointWrapper" for kind in getattr(policy, "_module_classes", ())):
-        intent.choose("sharded_modules", intent.chosen.get("checkpointed_modules", ()))
+        dry.choose("sharded_modules", dry.chosen.get("checkpointed_modules", ()))
 
 
 def selected(model: Module, policy: Any) -> list[Module]:

@@ -9,11 +9,11 @@ import torch
 from torch.nn import Module
 
 from optracker.capture.inspection import dtype_name
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.bitsandbytes import quantize
-from optracker.dryrun.shims.distributed import Mesh
+from optracker.dryrun.shims.distributed import MeshStandIn
 from optracker.dryrun.shims.sharding import choose_units, materialize, selected
+from optracker.dryrun.state import DryState
 from optracker.errors import OpTrackerError, did_you_mean
 from optracker.jobs import JobSpec
 from optracker.jobs.lightning import from_strategy
@@ -26,7 +26,7 @@ _TRANSFORMER_ENGINE = {"transformer-engine": "bf16-true", "transformer-engine-fl
 
 
 def keep_arguments(package: Any, patches: Patches) -> None:
-    """These classes need packages that only a GPU machine has. They get no further than this."""
+    """Let the classes that need a GPU machine's packages do no more than keep their arguments."""
 
     def keep(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         self.given = SimpleNamespace(**named_arguments(original, self, *args, **kwargs))
@@ -46,8 +46,8 @@ class Hardware:
         world_size: The processes that the job asked for.
     """
 
-    def __init__(self, package: Any, given: dict[str, Any], intent: Intent) -> None:
-        self.package, self._intent = package, intent
+    def __init__(self, package: Any, given: dict[str, Any], dry: DryState) -> None:
+        self.package, self._dry = package, dry
         self._model: Module = Module()
         self._quantization: Any = None
         self._what_ifs: dict[str, Any] = {}
@@ -56,7 +56,7 @@ class Hardware:
         plugins = list(plugins) if isinstance(plugins, list | tuple) else [plugins]
         self._precision = self._read_precision(given.get("precision"), plugins)
         self._nodes = _count("num_nodes", given.get("num_nodes", 1))
-        self._devices = _devices(given.get("devices", "auto"), intent)
+        self._devices = _devices(given.get("devices", "auto"), dry)
         self.world_size = self._devices * self._nodes
         self._stand_in = self._single_device()
         self.arguments = {
@@ -70,10 +70,10 @@ class Hardware:
 
     def start(self) -> None:
         """The job's processes would start now."""
-        intent = self._intent
+        dry = self._dry
         precision = None if self._precision == "32-true" else self._precision  # it may autocast
-        intent.spec |= JobSpec(world_size=self.world_size, nodes=self._nodes, precision=precision)
-        intent.ask(**self._what_ifs)
+        dry.spec |= JobSpec(world_size=self.world_size, nodes=self._nodes, precision=precision)
+        dry.ask(**self._what_ifs)
         if self._is("ModelParallelStrategy"):
             sizes = self._asked._data_parallel_size, self._asked._tensor_parallel_size
             automatic = self._nodes, self._devices
@@ -86,30 +86,32 @@ class Hardware:
                     f"tensor-parallel ranks are not the {self.world_size} GPUs of the job. "
                     f"Set optracker.gpus={shape[0] * shape[1]}, or change the sizes."
                 )
-            self._stand_in.device_mesh = Mesh(intent, shape, ("data_parallel", "tensor_parallel"))
-        self._stand_in.distributed_sampler_kwargs = {"num_replicas": intent.ranks, "rank": 0}
+            self._stand_in.device_mesh = MeshStandIn(
+                dry, shape, ("data_parallel", "tensor_parallel")
+            )
+        self._stand_in.distributed_sampler_kwargs = {"num_replicas": dry.ranks, "rank": 0}
 
     def take(self, model: Module) -> Module:
         """Note how the strategy would wrap the finished model."""
-        asked, intent, self._model = self._asked, self._intent, model
-        intent.is_set_up = True
+        asked, dry, self._model = self._asked, self._dry, model
+        dry.is_set_up = True
         if hasattr(asked, "_parallelize_fn"):
             model = asked._parallelize_fn(model, self._stand_in.device_mesh)
         materialize(model)
         if (given := self._quantization) is not None:
             kind = "int8" if given.mode.startswith("int8") else "nf4"
-            quantize(intent, model, kind, None, given.ignore_modules or ())
+            quantize(dry, model, kind, None, given.ignore_modules or ())
         default_policy = None
         if self._is("FSDPStrategy"):
             keywords = getattr(asked, "_fsdp_kwargs", None) or asked.kwargs
-            choose_units(intent, model, keywords.get("auto_wrap_policy"))
+            choose_units(dry, model, keywords.get("auto_wrap_policy"))
             policy = asked._activation_checkpointing_kwargs
-            intent.checkpoint(selected(model, policy.get("auto_wrap_policy")))
-            intent.checkpoint(filter(policy.get("check_fn", lambda _: False), model.modules()))
+            dry.checkpoint(selected(model, policy.get("auto_wrap_policy")))
+            dry.checkpoint(filter(policy.get("check_fn", lambda _: False), model.modules()))
             with suppress(ValueError):  # it has none for fp64
                 plugin = self.package.plugins.FSDPPrecision(self._precision)
                 default_policy = plugin.mixed_precision_config
-        intent.spec |= from_strategy(asked, self._precision, default_policy)
+        dry.spec |= from_strategy(asked, self._precision, default_policy)
         return model
 
     def _is(self, *kinds: str) -> bool:
@@ -139,7 +141,7 @@ class Hardware:
             self._what_ifs["fp8"] = "tensorwise"
             return _TRANSFORMER_ENGINE[precision]
         if plugin is not None and "lightning" not in type(plugin).__module__:
-            self._intent.cannot_model(type(plugin).__name__)
+            self._dry.cannot_model(type(plugin).__name__)
         return WhatIfs(precision=getattr(plugin, "precision", precision)).precision or "32-true"
 
     def _precision_plugin(self) -> Any:
@@ -150,11 +152,11 @@ class Hardware:
         plugin = kinds.Precision()
         plugin.precision = self._precision
         if self._precision != "32-true":
-            plugin.forward_context = lambda: self._intent.autocast_for(self._model)
+            plugin.forward_context = lambda: self._dry.autocast_for(self._model)
         return plugin
 
     def _single_device(self) -> Any:
-        """One that tells the job its own number of processes, and deals out the data by it."""
+        """A one-device strategy that reports the job's world size, and splits data by it."""
         hardware = self
         base: Any = import_module(f"{self.package.__name__}.strategies").SingleDeviceStrategy
 
@@ -179,9 +181,9 @@ def _deepspeed_config(given: Any) -> dict[str, Any]:
     return {"zero_optimization": zero}
 
 
-def _devices(devices: Any, intent: Intent) -> int:
+def _devices(devices: Any, dry: DryState) -> int:
     if str(devices).strip() in ("auto", "-1"):
-        return intent.visible_gpus
+        return dry.visible_gpus
     if isinstance(devices, str) and "," in devices:
         devices = [index for index in devices.split(",") if index.strip()]
     is_list = hasattr(devices, "__len__") and not isinstance(devices, str)

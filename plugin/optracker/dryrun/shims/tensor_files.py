@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_map_only
 
 from optracker.capture.fake.tensor import contiguous, has_values, hollow, layout_of, unpickled
 from optracker.capture.fake.values import UnknownNumber
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Function, Patches
 from optracker.dryrun.shims.native_files import for_reading, for_writing
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 
 _UNMAPPED = 1 << 62
 _SHAPES = (
@@ -27,13 +27,13 @@ _SHAPES = (
 
 
 @shim("torch", is_guard=True)
-def _torch_files(_torch: Any, patches: Patches, intent: Intent) -> None:
-    overlay = intent.sandbox.overlay
+def _torch_files(_torch: Any, patches: Patches, dry: DryState) -> None:
+    overlay = dry.sandbox.overlay
     patches.enter_context(torch.serialization.safe_globals([unpickled, UnknownNumber]))
 
     @patches.wrap(torch, "save", aliases=True)
     def _(original: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        with intent.mode.aside():
+        with dry.mode.aside():
             original(obj, for_writing(overlay, f, keeps_content=False), *args, **kwargs)
 
     @patches.wrap(torch, "load", aliases=True)
@@ -41,13 +41,13 @@ def _torch_files(_torch: Any, patches: Patches, intent: Intent) -> None:
         path = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
         if isinstance(path, str | os.PathLike) and zipfile.is_zipfile(path):
             f, kwargs["mmap"] = for_reading(overlay, path), True  # only what is used is read
-        with intent.mode.aside():
+        with dry.mode.aside():
             loaded = original(f, "cpu", *args, **kwargs)
         return _without_weights(loaded)
 
 
 @shim("torch")
-def _checkpoints(_torch: Any, patches: Patches, intent: Intent) -> None:
+def _checkpoints(_torch: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(torch.UntypedStorage, "data_ptr")
     def _(original: Function, storage: Any) -> Any:
         """Libraries find tied weights by their addresses. No memory lies at a made-up one."""
@@ -65,13 +65,13 @@ def _checkpoints(_torch: Any, patches: Patches, intent: Intent) -> None:
 
 
 @shim("safetensors.torch", is_guard=True)
-def _safetensors(module: Any, patches: Patches, intent: Intent) -> None:
+def _safetensors(module: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(module, "save_file", "save", aliases=True)
     def _(original: Function, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         shapes = {name: list(t.shape) for name, t in tensors.items() if not has_values(t)}
         at = 1 if original.__name__ == "save_file" else 0
         metadata = (args[at] if len(args) > at else kwargs.pop("metadata", None)) or {}
-        with intent.mode.aside():
+        with dry.mode.aside():
             stored = {
                 name: torch.empty(0, dtype=tensor.dtype) if name in shapes else tensor.clone()
                 for name, tensor in tensors.items()
@@ -81,7 +81,7 @@ def _safetensors(module: Any, patches: Patches, intent: Intent) -> None:
 
     @patches.wrap(module, "load_file", aliases=True)
     def _(original: Function, filename: Any, *_: Any, **__: Any) -> Any:
-        with intent.mode.aside():
+        with dry.mode.aside():
             loaded = original(filename)  # it maps the file
         return _without_weights(loaded)
 
@@ -90,10 +90,10 @@ def _safetensors(module: Any, patches: Patches, intent: Intent) -> None:
 
 
 @shim("safetensors", is_guard=True)
-def _safe_open(module: Any, patches: Patches, intent: Intent) -> None:
+def _safe_open(module: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(module, "safe_open", aliases=True)
     def _(original: Function, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        opened = original(for_reading(intent.sandbox.overlay, filename), *args, **kwargs)
+        opened = original(for_reading(dry.sandbox.overlay, filename), *args, **kwargs)
         return _WithShapes(opened) if _SHAPES in (opened.metadata() or ()) else opened
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 
 _MLFLOW_VERBS = (
     "log_",
@@ -37,8 +37,8 @@ class Inert:
 
 
 @shim("wandb", is_guard=True)
-def _wandb(wandb: Any, patches: Patches, intent: Intent) -> None:
-    """Its own disabled mode keeps the config, from which scripts read their settings."""
+def _wandb(wandb: Any, patches: Patches, dry: DryState) -> None:
+    """Use wandb's disabled mode, which keeps the config that scripts read their settings from."""
     patches.answer(wandb, "login", True)
     patches.wrap(wandb, "init", aliases=True)(
         lambda init, *a, **k: init(*a, **k | {"mode": "disabled"})
@@ -46,7 +46,7 @@ def _wandb(wandb: Any, patches: Patches, intent: Intent) -> None:
 
 
 @shim("mlflow", is_guard=True)
-def _mlflow(mlflow: Any, patches: Patches, intent: Intent) -> None:
+def _mlflow(mlflow: Any, patches: Patches, dry: DryState) -> None:
     for owner in (mlflow, mlflow.MlflowClient):
         names = {name for name in vars(owner) if name.startswith(_MLFLOW_VERBS)}
         patches.answer(owner, " ".join(names | {"log_metric"}), Inert(), aliases=owner is mlflow)
@@ -54,11 +54,11 @@ def _mlflow(mlflow: Any, patches: Patches, intent: Intent) -> None:
 
 
 @shim("mlflow.pytorch", "mlflow.transformers", is_guard=True)
-def _mlflow_flavours(flavour: Any, patches: Patches, intent: Intent) -> None:
+def _mlflow_flavours(flavour: Any, patches: Patches, dry: DryState) -> None:
     patches.answer(flavour, "autolog log_model save_model", Inert())
 
 
 @shim("torch.utils.tensorboard", "tensorboardX", is_guard=True)
-def _tensorboard(module: Any, patches: Patches, intent: Intent) -> None:
+def _tensorboard(module: Any, patches: Patches, dry: DryState) -> None:
     methods = [name for name in vars(module.SummaryWriter) if name.startswith("add_")]
     patches.answer(module.SummaryWriter, " ".join(["__init__", "flush", "close", *methods]))

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.bitsandbytes import quantize
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 from optracker.dryrun.threads import in_dry_run
 
 _HOW_TO_RUN = ("attn_implementation", "experts_implementation")
 
 
 @shim("transformers.modeling_utils")
-def _models(module: Any, patches: Patches, intent: Intent) -> None:
+def _models(module: Any, patches: Patches, dry: DryState) -> None:
     base = module.PreTrainedModel
     patches.answer(base, "push_to_hub initialize_weights")
 
@@ -27,7 +27,7 @@ def _models(module: Any, patches: Patches, intent: Intent) -> None:
         from safetensors.torch import save_file
 
         model.config.save_pretrained(save_directory)
-        with intent.mode.unrecorded():
+        with dry.mode.unrecorded():
             save_file(model.state_dict(), Path(save_directory, "model.safetensors"))
 
     @patches.wrap(base, "from_pretrained")
@@ -39,16 +39,16 @@ def _models(module: Any, patches: Patches, intent: Intent) -> None:
         quantization = _quantization(config, kwargs)
         model = cls._from_config(config, dtype=dtype, **options)
         if quantization:
-            _quantize(intent, model, quantization)
-        if kwargs.get("device_map") in ("auto", "balanced") and intent.world_size > 1:
-            intent.cannot_model("device_map")
+            _quantize(dry, model, quantization)
+        if kwargs.get("device_map") in ("auto", "balanced") and dry.world_size > 1:
+            dry.cannot_model("device_map")
         model.eval()
         return (model, {}) if kwargs.get("output_loading_info") else model
 
     @patches.wrap(base, "_check_and_adjust_attn_implementation")
     def _(original: Any, self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
         if "flash" in str(attn_implementation):
-            intent.ask(attention="flash")
+            dry.ask(attention="flash")
             attn_implementation = "sdpa"
         return original(self, attn_implementation, *args, **kwargs)
 
@@ -57,7 +57,7 @@ def _models(module: Any, patches: Patches, intent: Intent) -> None:
 
     def attend(layer: Any, q: Any, k: Any, v: Any, attention_mask: Any, *a: Any, **kw: Any) -> Any:
         """FlashAttention takes no mask: it leaves the padding out, which we count as tokens."""
-        is_flash = in_dry_run() and intent.spec.what_ifs.get("attention") == "flash"
+        is_flash = in_dry_run() and dry.spec.what_ifs.get("attention") == "flash"
         return sdpa(layer, q, k, v, None if is_flash else attention_mask, *a, **kw)
 
     functions["sdpa"] = attend
@@ -95,11 +95,11 @@ def _quantization(config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(given) if isinstance(given, dict) else dict(given.to_dict())
 
 
-def _quantize(intent: Intent, model: Any, options: dict[str, Any]) -> None:
+def _quantize(dry: DryState, model: Any, options: dict[str, Any]) -> None:
     bits = next((bits for bits in (4, 8) if options.get(f"load_in_{bits}bit")), None)
     if bits is None:
         method = options.get("quant_method")
-        intent.cannot_model(f"{getattr(method, 'value', method)} quantization")
+        dry.cannot_model(f"{getattr(method, 'value', method)} quantization")
         return
     dtype = torch.float16
     if bits == 4:
@@ -108,5 +108,5 @@ def _quantize(intent: Intent, model: Any, options: dict[str, Any]) -> None:
     skipped = options.get("llm_int8_skip_modules") or [
         name for name, module in model.named_modules() if module in heads
     ]
-    quantize(intent, model, "nf4" if bits == 4 else "int8", dtype, skipped)
+    quantize(dry, model, "nf4" if bits == 4 else "int8", dtype, skipped)
     setattr(model, f"is_loaded_in_{bits}bit", True)

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.shims.registry import shim
+from optracker.dryrun.state import DryState
 
 
 @shim("timm.models._builder")
-def _timm(builder: Any, patches: Patches, intent: Intent) -> None:
+def _timm(builder: Any, patches: Patches, dry: DryState) -> None:
     patches.answer(builder, "load_pretrained load_custom_pretrained")
 
 
@@ -19,7 +19,7 @@ class _Unread(dict[str, Any]):
 
 
 @shim("torch.hub")
-def _downloads(hub: Any, patches: Patches, intent: Intent) -> None:
+def _downloads(hub: Any, patches: Patches, dry: DryState) -> None:
     """torchvision gets all its weights through here."""
     patches.wrap(hub, "load_state_dict_from_url", aliases=True)(lambda *_, **__: _Unread())
 

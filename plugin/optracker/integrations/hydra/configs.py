@@ -113,7 +113,7 @@ def logger_of(config: DictConfig) -> dict[str, str | None]:
 
 
 def destination_of(config: DictConfig, run_name: str) -> Destination:
-    """Where the `logger` group says that a new run goes."""
+    """The destination of a new run, as the `logger` group gives it."""
     logger = logger_of(config)
     return Destination.new(run_name, logger.get("tracking_uri"), logger.get("experiment_name"))
 

@@ -15,7 +15,7 @@ from optracker.integrations.mlflow.store import with_store
 
 
 def impatient_logger(package: ModuleType, run: LoggedRun, limit_s: float) -> Any:
-    """After the first call that fails or outlasts the limit, it logs nothing more."""
+    """An MLflow logger that stops logging after the first call that fails or outlasts the limit."""
     base = package.loggers.MLFlowLogger
 
     class Logger(base):  # type: ignore[misc, valid-type]

@@ -166,7 +166,7 @@ class OpTrackerCallback(LightningCallback):
                 self._deliver(trainer, RUNNING)
 
     def _close(self, trainer: Any, status: str, exception: BaseException | None = None) -> None:
-        """If Ctrl-C interrupts this, the fit stays open and `on_exception` comes back here."""
+        """End the fit. If Ctrl-C interrupts this, `on_exception` comes back here."""
         fit = self._fit
         # A script's own handler may have stopped the fit in an orderly way.
         if trainer.received_sigterm or signal_watch.arrived_since(fit.started_s):

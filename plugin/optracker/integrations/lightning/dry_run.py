@@ -11,10 +11,10 @@ import torch
 
 from optracker.capture.fake import forget_data, with_unknown_weights
 from optracker.dryrun.follower import DryFollower
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.lightning_source import follow
 from optracker.dryrun.runner import pretending, run_dry
 from optracker.dryrun.shims.compiler import uncompiled
+from optracker.dryrun.state import DryState
 from optracker.errors import OpTrackerError, did_you_mean
 from optracker.integrations.lightning.packages import installed_packages, package_of
 from optracker.trace import Trace
@@ -65,11 +65,11 @@ def _check_arguments(make_module: object, make_batch: object, stage: object) -> 
 
 
 def _trace(
-    make_module: Callable[[], Any], make_batch: Callable[[], Any], stage: str, intent: Intent
+    make_module: Callable[[], Any], make_batch: Callable[[], Any], stage: str, dry: DryState
 ) -> Trace:
-    mode, follower = intent.mode, DryFollower(intent)
-    with pretending(intent):
-        module = uncompiled(make_module(), intent)
+    mode, follower = dry.mode, DryFollower(dry)
+    with pretending(dry):
+        module = uncompiled(make_module(), dry)
         if package_of(module) is None:
             raise OpTrackerError(
                 f"make_module returned a {type(module).__name__}. It must return a "
@@ -85,7 +85,7 @@ def _trace(
             max_epochs=1,
             max_steps=_APPARENT_STEPS,
         )
-        follow(trainer, intent, follower)
+        follow(trainer, dry, follower)
         try:
             with follower.ending():
                 _run(trainer, module, _Repeated(batch), stage)
@@ -103,7 +103,7 @@ def _trace(
                 f"{type(module).__name__} stopped or skipped its batches before its second step, "
                 "which is the one that a dry run traces. Track it with OpTrackerCallback instead."
             )
-        intent.spec = replace(intent.spec, planned_steps=None, steps_follow_epochs=None)
+        dry.spec = replace(dry.spec, planned_steps=None, steps_follow_epochs=None)
         return follower.trace()
 
 

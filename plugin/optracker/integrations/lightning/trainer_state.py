@@ -1,4 +1,4 @@
-"""Where a Trainer's output goes: its progress bar, and its MLflow run."""
+"""Finds where a Trainer's output goes: its progress bar, and its MLflow run."""
 
 from typing import Any
 

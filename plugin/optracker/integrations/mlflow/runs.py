@@ -66,7 +66,8 @@ class Destination:
 
 
 class LoggedRun(NamedTuple):
-    """
+    """A run in an MLflow store.
+
     Attributes:
         ui: The address of the store's pages.
         names: The name that each of our files has in the run, by its usual name.
@@ -89,7 +90,7 @@ class LoggedRun(NamedTuple):
 
     @property
     def report_address(self) -> str:
-        """On Databricks this is the run's page, which is the link that MLflow itself prints."""
+        """The report's link. On Databricks it is the run's page, which MLflow itself prints."""
         if REPORT_FILE not in self.names or databricks.is_databricks(self.tracking_uri):
             return self.address
         return f"{self.address}/artifacts/{self.names[REPORT_FILE]}"

@@ -84,7 +84,7 @@ def viewing_hint(uri: str) -> str:
 
 
 def ui_address(uri: str) -> str:
-    """Where the store's pages are. For Databricks this reads the user's credentials."""
+    """The address of the store's pages. For Databricks this reads the user's credentials."""
     if databricks.is_databricks(uri):
         return databricks.workspace_address(uri)
     return public_uri(uri).partition("?")[0].rstrip("/") if is_served(uri) else LOCAL_UI

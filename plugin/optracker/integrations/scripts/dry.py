@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 from optracker.dryrun.callers import is_own_code
 from optracker.dryrun.follower import DryFollower
 from optracker.dryrun.guard import remarks
-from optracker.dryrun.intent import Intent
 from optracker.dryrun.lightning_source import follow
 from optracker.dryrun.patches import Patches
 from optracker.dryrun.runner import pretending, run_dry
+from optracker.dryrun.state import DryState
 from optracker.dryrun.torch_source import DryTorchSource
 from optracker.errors import OpTrackerError
 from optracker.integrations.hydra.configs import compose_config, logger_of
 from optracker.integrations.hydra.script import run_configured
 from optracker.integrations.hydra.workload import Workload
 from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
-from optracker.integrations.scripts.options import Options, read_options
+from optracker.integrations.scripts.options import ScriptOptions, read_options
 from optracker.integrations.scripts.progress import progress
 from optracker.prediction import check_options
 from optracker.settings import Settings
@@ -48,7 +48,7 @@ class DryJob(NamedTuple):
     run_name: str
     folder: Path
     main: Callable[[], None]
-    options: Options
+    options: ScriptOptions
     settings: Callable[..., Settings]
     stage: str = "train"
     wants_largest_batch: bool = False
@@ -75,7 +75,7 @@ class DryJob(NamedTuple):
             workload.name,
             Path.cwd(),
             partial(run_configured, workload, stage),
-            Options("", logger_of(config), {}),
+            ScriptOptions("", logger_of(config), {}),
             lambda *_: workload.settings.with_overrides(),
             stage,
             largest,
@@ -91,11 +91,11 @@ class DryJob(NamedTuple):
         check_options(settings.main_device(), **settings.what_ifs)
         coded: list[Settings | None] = []
 
-        def work(intent: Intent) -> Trace:
-            intent.trainer_overrides, intent.stage = self.options.trainer, self.stage
-            with _own_process_state(self.folder, _variables(intent)):
-                trace = _trace(self, intent, DryFollower(intent, settings.listing, report))
-            coded.append(intent.coded_settings)
+        def work(dry: DryState) -> Trace:
+            dry.trainer_overrides, dry.stage = self.options.trainer, self.stage
+            with _own_process_state(self.folder, _variables(dry)):
+                trace = _trace(self, dry, DryFollower(dry, settings.listing, report))
+            coded.append(dry.coded_settings)
             return trace
 
         with progress(f"running {self.name}") as report:
@@ -104,12 +104,12 @@ class DryJob(NamedTuple):
         return replace(trace, listing=settings.listing), settings
 
 
-def _trace(job: DryJob, intent: Intent, follower: DryFollower) -> Trace:
+def _trace(job: DryJob, dry: DryState, follower: DryFollower) -> Trace:
     """An error leaves without its traceback, which would keep the script's objects alive."""
     failure: BaseException
     try:
-        with pretending(intent):
-            _run(job, intent, follower)
+        with pretending(dry):
+            _run(job, dry, follower)
             return follower.trace()
     except OpTrackerError as error:
         failure = OpTrackerError(*error.args)
@@ -117,7 +117,7 @@ def _trace(job: DryJob, intent: Intent, follower: DryFollower) -> Trace:
         failure = SystemExit(leaving.code)
     except Exception as error:
         print_traceback(error)
-        hints = remarks.failed_programs(intent.sandbox.failed_programs)
+        hints = remarks.failed_programs(dry.sandbox.failed_programs)
         if isinstance(error, KeyError) and str(error).strip("'") in _LAUNCHED:
             hints.append("To start it as torchrun would, set optracker.gpus.")
         for hint in hints:
@@ -126,16 +126,16 @@ def _trace(job: DryJob, intent: Intent, follower: DryFollower) -> Trace:
     raise failure
 
 
-def _run(job: DryJob, intent: Intent, follower: DryFollower) -> None:
-    loop = DryTorchSource(intent, follower)
-    intent.mode.computes_data = True
+def _run(job: DryJob, dry: DryState, follower: DryFollower) -> None:
+    loop = DryTorchSource(dry, follower)
+    dry.mode.computes_data = True
     with Patches() as loop_patches, ExitStack() as cleanup:
 
         def follow_trainer(trainer: Any) -> None:
             loop_patches.close()
-            follow(trainer, intent, follower)
+            follow(trainer, dry, follower)
 
-        intent.on_fit = follow_trainer
+        dry.on_fit = follow_trainer
         loop.install(loop_patches)
         cleanup.callback(follower.discard)
         with follower.ending():
@@ -146,7 +146,7 @@ def _run(job: DryJob, intent: Intent, follower: DryFollower) -> None:
                     raise
             if loop.detector.is_between_steps:  # its last step was the traced one
                 follower.end()
-    if intent.trainer_overrides and loop.detector.step:
+    if dry.trainer_overrides and loop.detector.step:
         raise OpTrackerError(
             f"{job.name} has no Lightning Trainer that could take trainer.KEY=VALUE. Use our own "
             "settings, such as optracker.gpus and optracker.total_steps."
@@ -158,17 +158,17 @@ def _run(job: DryJob, intent: Intent, follower: DryFollower) -> None:
         )
 
 
-def _variables(intent: Intent) -> dict[str, str]:
+def _variables(dry: DryState) -> dict[str, str]:
     """What the script, and the programs that it starts, find in the environment."""
     variables = {
         "HYDRA_FULL_ERROR": "1",  # or Hydra would print our errors as faults
         "WANDB_MODE": "disabled",
         "WANDB_ERROR_REPORTING": "false",
         "PYTHONDONTWRITEBYTECODE": "1",
-        **dict.fromkeys(("TMPDIR", "JOBLIB_TEMP_FOLDER"), intent.sandbox.overlay.temporary),
+        **dict.fromkeys(("TMPDIR", "JOBLIB_TEMP_FOLDER"), dry.sandbox.overlay.temporary),
     }
-    if intent.settings.gpus is not None:
-        values = "0", "0", str(intent.settings.gpus), str(intent.visible_gpus)
+    if dry.settings.gpus is not None:
+        values = "0", "0", str(dry.settings.gpus), str(dry.visible_gpus)
         variables.update(zip(_LAUNCHED, values, strict=True))
     return variables
 

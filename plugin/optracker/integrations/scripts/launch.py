@@ -20,7 +20,7 @@ def script_path(script: str) -> Path:
 
 
 def run_as_main(script: str, arguments: Sequence[str]) -> None:
-    """Not `runpy`, which takes `__main__` away before the script's threads and workers are done."""
+    """Run a script. `runpy` would take `__main__` away before its threads and workers are done."""
     path = script_path(script)
     main = ModuleType("__main__")
     main.__file__, main.__loader__ = str(path), SourceFileLoader("__main__", str(path))
@@ -31,10 +31,11 @@ def run_as_main(script: str, arguments: Sequence[str]) -> None:
 
 
 def print_traceback(error: BaseException) -> None:
-    """As Python would, without our frames above and between the script's."""
+    """Print a traceback as Python would, without our frames above and between the script's."""
     report = traceback.TracebackException.from_exception(error)
     last = report.stack[-1]
     is_our_fault = last.filename.startswith(_OURS) and not isinstance(error, SyntaxError)
     report.stack[:] = [f for f in report.stack if not f.filename.startswith(_OURS)]
-    report.stack.extend([last] * is_our_fault)
+    if is_our_fault:
+        report.stack.append(last)
     print("".join(report.format()), end="", file=sys.stderr)

@@ -16,7 +16,7 @@ from optracker.integrations.mlflow.manifest import KILLED
 from optracker.integrations.mlflow.runs import Destination
 from optracker.integrations.scripts import factory
 from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
-from optracker.integrations.scripts.options import Options
+from optracker.integrations.scripts.options import ScriptOptions
 from optracker.prediction import check_options
 from optracker.settings import OVERRIDES_VARIABLE, Settings
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 GROUPS = ("optracker", "logger")
 
 
-def run_script(script: str, arguments: Sequence[str], options: Options) -> int:
+def run_script(script: str, arguments: Sequence[str], options: ScriptOptions) -> int:
     """The script's exit status. Its `SystemExit` passes through."""
     script_path(script)
     settings = options.settings()
@@ -103,6 +103,6 @@ def _work(settings: Settings, function: Callable[..., Any], rank: int, *argument
 
 
 def chosen_destination() -> Destination | None:
-    """Where the `logger` overrides of this command send the run, if there are any."""
+    """The destination that this command's `logger` overrides give, if there are any."""
     logger = json.loads(os.environ.get(factory.RUN_VARIABLE, "{}"))
     return Destination.new(**logger) if any(logger.values()) else None

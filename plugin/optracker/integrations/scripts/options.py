@@ -10,8 +10,9 @@ from optracker.integrations.hydra.configs import compose_config, logger_of, plai
 from optracker.settings import Settings
 
 
-class Options(NamedTuple):
-    """
+class ScriptOptions(NamedTuple):
+    """The overrides that come before a script's name.
+
     Attributes:
         overrides: The settings that were given, as OPTRACKER_OVERRIDES takes them. They beat those
             of a callback in the script, and leave its others alone.
@@ -28,7 +29,7 @@ class Options(NamedTuple):
 
 def read_options(
     overrides: Sequence[str], config_dir: str | None, groups: Sequence[str]
-) -> Options:
+) -> ScriptOptions:
     keys = [override.partition("=")[0].lstrip("+~") for override in overrides]
     for key, override in zip(keys, overrides, strict=True):
         if key.partition(".")[0] not in groups or key == "trainer":
@@ -39,7 +40,7 @@ def read_options(
                 "The script's own arguments go after it."
             )
     if not overrides and config_dir is None:
-        return Options("", {"run_name": None}, {})
+        return ScriptOptions("", {"run_name": None}, {})
     config = compose_config(overrides, config_dir)
     settings_of(config)  # a wrong one is refused before the script starts
     defaults, trainer = plain(compose_config([]), "optracker"), plain(config, "trainer")
@@ -50,7 +51,7 @@ def read_options(
     }
     if given.get("output_dir"):  # the script may move to another folder
         given["output_dir"] = str(Path(str(given["output_dir"])).expanduser().absolute())
-    return Options(
+    return ScriptOptions(
         " ".join(f"{key}={_as_typed(value)}" for key, value in given.items()),
         logger_of(config),
         {key: value for key, value in trainer.items() if f"trainer.{key}" in keys},

@@ -17,7 +17,7 @@ _RECORD_SHAPES = "pass record_shapes=True to the profiler, or use OpTrackerCallb
 
 
 def unanchored_notes(trace: Trace, *, asked: bool) -> list[str]:
-    """Raises `OpTrackerError` if there are neither shapes nor usable kernels to predict from."""
+    """The notes of a prediction from shapes. Raises `OpTrackerError` if the trace has too few."""
     obstacle = _obstacle(trace)
     if not has_shapes(trace):
         raise OpTrackerError(
@@ -50,7 +50,7 @@ def _foreach_without_tensors(trace: Trace) -> set[str]:
 
 
 def unanchored_spread(trace: Trace) -> float:
-    """As a logarithm: enough for the range to reach the measured kernels that are left out."""
+    """The range's extra width, as a logarithm, that reaches the measured kernels left out."""
     return -math.log(1 - min(sum(unseen_shares(trace).values()), MOST_UNSEEN))
 
 

@@ -8,7 +8,7 @@ from optracker.devices import Device
 from optracker.prediction.anchor.names import is_product
 from optracker.prediction.anchor.roles import COLLECTIVES, Role
 from optracker.prediction.anchor.waves import scale_by_waves
-from optracker.prediction.simulate.modelled import Timed
+from optracker.prediction.simulate.modelled import KernelTime
 from optracker.prediction.simulate.replay import Task
 from optracker.prediction.timing.hardware import is_amd
 from optracker.trace import Kernel, Operation, Step
@@ -21,7 +21,7 @@ _HALF_TRUST_MS = 0.05
 
 @dataclass(frozen=True)
 class Change:
-    """From the step as it was measured to the one that is asked for.
+    """Scales the measured step's operations to the step that is asked for.
 
     Attributes:
         dtype: The format of the measured step's products.
@@ -57,7 +57,7 @@ class Scaler:
         self._usual_kernel_ms = median(durations_us or [0.0]) / 1e3
         self._coarse_clock = all(duration_us % 1 == 0 for duration_us in durations_us)
 
-    def scale(self, position: int, old: Timed, new: Timed, syncs: bool) -> Timed:
+    def scale(self, position: int, old: KernelTime, new: KernelTime, syncs: bool) -> KernelTime:
         """`old` and `new` are the model's, for the origin as recorded and for the target."""
         op, change = self._step.operations[position], self._change
         old_ms, new_ms = _ruled_ms(old), _ruled_ms(new)
@@ -92,7 +92,7 @@ class Scaler:
 
         task = Task(new.task.host_ms, device_ms + added_ms, syncs or added_sync)
         if not task.device_ms:
-            return Timed(task)
+            return KernelTime(task)
         return new._replace(
             task=task,
             compute_ms=compute_ms + compute_share * added_ms,
@@ -104,7 +104,7 @@ class Scaler:
     def _ratio(
         self, op: Operation, roles: list[Role], old_ms: float, new_ms: float
     ) -> float | None:
-        """For the kernels that cost rules explain. None if there are no such rules."""
+        """New over old time for the kernels that cost rules explain, or None without such rules."""
         if not old_ms:
             return None
         ruled = [k for k, role in zip(op.kernels, roles, strict=True) if role is Role.RULED]
@@ -124,7 +124,7 @@ class Scaler:
         return scale_by_waves(kernel, self._change.origin, self._change.target, self._change.dtype)
 
     def _lost_ms(self, op: Operation, modelled_ms: float | None) -> float:
-        """On the origin: the kernels that were launched, but have no event or one of no length."""
+        """The origin's time for launched kernels that have no event, or one of no length."""
         if not op.missing_kernels:
             return 0.0
         timed = sum(kernel.kind == "kernel" and kernel.duration_us > 0 for kernel in op.kernels)
@@ -137,6 +137,6 @@ class Scaler:
         return max(lost, 0) * each_ms
 
 
-def _ruled_ms(timed: Timed) -> float:
+def _ruled_ms(timed: KernelTime) -> float:
     ms = timed.task.device_ms - timed.unmodelled_ms
     return ms if ms > 1e-9 * timed.task.device_ms else 0.0

@@ -35,7 +35,7 @@ def has_kernels(trace: Trace) -> bool:
 
 @computed_once
 def unseen_shares(trace: Trace) -> dict[str, float]:
-    """By operation, the share of the measured computing that no shapes stand for."""
+    """Each operation's share of the measured kernel time that no shapes stand for."""
     if trace.facts.hardware == "cpu":
         return {}
     unseen_us: dict[str, float] = defaultdict(float)
@@ -50,7 +50,7 @@ def unseen_shares(trace: Trace) -> dict[str, float]:
 
 
 def find_origin(trace: Trace, target: Device, *, asked: bool) -> Origin | None:
-    """None for a prediction from shapes. A trace that they do not describe is anchored unasked."""
+    """The GPU to scale from, or None. A trace that shapes do not describe is anchored unasked."""
     if not trace.ran_on_gpu or not has_kernels(trace):
         return None
     if not asked and has_shapes(trace) and sum(unseen_shares(trace).values()) <= MOST_UNSEEN:

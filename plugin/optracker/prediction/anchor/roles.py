@@ -37,7 +37,7 @@ _ROLE_OF_KIND = {"replicas": Role.REPLICAS, "shards": Role.SHARDS, "other": Role
 
 @computed_once
 def trace_roles(trace: Trace) -> list[list[list[Role]]]:
-    """Each kernel's role, by step and operation."""
+    """The role of each kernel, by step and operation."""
     return [step_roles(step) for step in trace.records]
 
 

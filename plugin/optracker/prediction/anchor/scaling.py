@@ -19,9 +19,9 @@ from optracker.prediction.features import FEATURES
 from optracker.prediction.graph.unfold import unfolded_operations
 from optracker.prediction.options import Options
 from optracker.prediction.resolving import recorded_options
-from optracker.prediction.simulate.modelled import Entry, Timed, TimedStep
+from optracker.prediction.simulate.modelled import EqualNodes, KernelTime, TimedStep
 from optracker.prediction.simulate.replay import Replay, Task, Transfer
-from optracker.prediction.simulate.totals import Totals, shares
+from optracker.prediction.simulate.totals import Totals, step_weights
 from optracker.prediction.timing.hardware import is_amd
 from optracker.trace import Trace
 from optracker.trace.caching import computed_once
@@ -90,7 +90,7 @@ def anchor_steps(
     result = Anchored(origin, target, changes_nothing(trace, options), host_is_plain)
     change = _change(trace, origin.device, target, options)
     keeps_order = all(getattr(options, name) == getattr(recorded, name) for name in _REORDERING)
-    measured = zip(trace_roles(trace), timelines, shares(modelled), strict=True)
+    measured = zip(trace_roles(trace), timelines, step_weights(modelled), strict=True)
     for on_target, on_origin, (roles, timeline, share) in zip(
         modelled, as_recorded, measured, strict=True
     ):
@@ -106,7 +106,7 @@ def anchor_steps(
         result.by_waves_ms += share * scaler.by_waves_ms
         result.filled_ms += share * scaler.filled_ms
         entries = [
-            Entry(timed, 1, "rerun" if op.recomputed else op.phase, op)
+            EqualNodes(timed, 1, "rerun" if op.recomputed else op.phase, op)
             for op, timed in zip(step.operations, operations, strict=True)
         ]
         if keeps_order:
@@ -157,8 +157,8 @@ def _among(step: TimedStep, task_of: list[int]) -> list[Transfer]:
     ]
 
 
-def _in_modelled_order(step: TimedStep, anchored: list[Timed], host: float) -> list[Task]:
-    """Where a what-if moves kernels about, only each operation's measured pace carries over."""
+def _in_modelled_order(step: TimedStep, anchored: list[KernelTime], host: float) -> list[Task]:
+    """The modelled tasks at each operation's measured pace, for a what-if that reorders kernels."""
     left_ms = [timed.task.device_ms for timed in anchored]
     tasks = []
     ops = unfolded_operations(step.graph)

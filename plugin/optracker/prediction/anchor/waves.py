@@ -26,7 +26,7 @@ _SIDE = 8192
 
 
 def scale_by_waves(kernel: Kernel, origin: Device, target: Device, dtype: str) -> float:
-    """Its time on `target` over that on `origin`. `dtype` is the format of the step's products."""
+    """A kernel's time on `target` over that on `origin`. `dtype` is that of the step's products."""
     if origin == target or kernel.duration_us <= _FLOOR_US:
         return 1.0
     number_format = (

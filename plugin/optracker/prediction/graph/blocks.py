@@ -14,7 +14,7 @@ ROOT = ""
 def block_finder(
     parameters: tuple[Parameter, ...], chosen: tuple[str, ...] | None = None
 ) -> Callable[[str | None], str | None]:
-    """From a module to its block, or None outside them all.
+    """A function that gives a module's block, or None for a module outside them all.
 
     Unless the job chose others, a block is a numbered member of a ModuleList or Sequential: the
     outermost one with at most half of the model.

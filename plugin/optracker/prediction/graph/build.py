@@ -1,4 +1,4 @@
-"""From a recorded step to its graph, as it ran."""
+"""Builds the graph of a recorded step, as it ran."""
 
 import math
 from bisect import bisect_left, bisect_right

@@ -149,7 +149,7 @@ def _kinds(actions: set[Action]) -> dict[Action, int]:
 def _form(
     graph: Graph, block: _Block, kinds: dict[Action, int], outside_users: dict[int, list[int]]
 ) -> list[Hashable]:
-    """All that a pass can see of a block, with its own members named by their local numbers."""
+    """What a pass can see of a block, with its own members named by their local numbers."""
     facts, start = graph.facts, len(block.path)
     local = {value: ~number for value, number in block.values.items()}.get
     local_op = {op: ~number for op, number in block.operations.items()}.get

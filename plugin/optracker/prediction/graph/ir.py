@@ -275,7 +275,7 @@ class Draft:
         self.values.append(value)
         return len(self.values) - 1
 
-    def finish(self, *notes: str, doubt: float = 0.0) -> Graph:
+    def finish(self, note: str | None = None, doubt: float = 0.0) -> Graph:
         nodes, done = [], 0
         for at in sorted(self.before.keys() | self.after.keys()):
             nodes += self.nodes[done:at]
@@ -286,6 +286,6 @@ class Draft:
             old,
             nodes=nodes + self.nodes[done:],
             values=self.values,
-            notes=(*old.notes, *notes),
+            notes=(*old.notes, note) if note else old.notes,
             doubt=(old.doubt**2 + doubt**2) ** 0.5,
         )

@@ -68,7 +68,7 @@ def unfolded(graph: Graph) -> Unfolded:
 
 @computed_once
 def unfolded_operations(graph: Graph) -> list[int]:
-    """At each place, the position of the recorded operation that it counts for."""
+    """For each place in the unfolded order, the recorded operation that it counts for."""
     twins = {op: equal for fold in graph.folds for op, equal in fold.twins.items()}
     ops = [node.op for node in graph.nodes]
     nodes, copies, _ = unfolded(graph)
@@ -78,7 +78,7 @@ def unfolded_operations(graph: Graph) -> list[int]:
 
 @computed_once
 def collectives_of(graph: Graph) -> list[Issued]:
-    """In the order of their starts. One that no node waits for has the place after the last."""
+    """The collectives in the order of their starts. One without a waiter ends with the step."""
     waiters = _waiters(graph)
     if not waiters:
         return []
@@ -103,7 +103,7 @@ def collectives_of(graph: Graph) -> list[Issued]:
 
 
 def _waiters(graph: Graph) -> dict[int, int]:
-    """For each collective's node, the first node that reads its result."""
+    """Map each collective's node to the first node that reads its result."""
     waiters: dict[int, int] = {}
     pending: dict[int, int] = {}
     for at, node in enumerate(graph.nodes if any(a.collective for a in graph.actions) else ()):
@@ -117,7 +117,7 @@ def _waiters(graph: Graph) -> dict[int, int]:
 
 
 def _waiters_in_next_copy(graph: Graph, waiters: dict[int, int]) -> dict[int, int]:
-    """Where the next copy waits for what a folded block prefetches.
+    """Find where the next copy of a folded block waits for what this one prefetches.
 
     That is the node at which the block itself waits for the same collective of the block before.
     """

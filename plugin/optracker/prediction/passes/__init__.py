@@ -1,1 +1,1 @@
-"""One file for each thing that changes the kernels of a step."""
+"""The passes. Each file has one thing that changes the kernels of a step."""

@@ -95,7 +95,7 @@ def scaled_with_batch(
 
 
 def _side_with_batch(shape: Matmul, read: Collection[float], written: Collection[float]) -> str:
-    """It is the one that the weight, or the weight's gradient, does not have."""
+    """The matmul's side that has the batch: the one that the weight, or its gradient, lacks."""
     batch, m, n, k, _ = shape
     for side, elements, sizes in (("k", m * n, written), ("m", k * n, read), ("n", m * k, read)):
         if batch * elements in sizes or elements in sizes:

@@ -25,7 +25,7 @@ def change_precision(graph: Graph, rules: Rules, gathered: str | None) -> Graph:
     """`gathered` is the dtype in which FSDP hands the weights to forward."""
     guessed = "The trace has no dataflow, so its dtypes in another precision are guessed."
     flow = _Flow(_without_autocast(graph) if rules.was_autocast else graph, rules, gathered)
-    return flow.run().finish(*[guessed] * (not graph.has_dataflow))
+    return flow.run().finish(None if graph.has_dataflow else guessed)
 
 
 def _without_autocast(graph: Graph) -> Graph:
@@ -97,7 +97,7 @@ class _Flow:
         return self._draft
 
     def _leave_autocast(self, last: int | None) -> None:
-        """Its copies of trainable weights last until the end of each batch's forward pass."""
+        """Keep autocast's copies of trainable weights until the end of the batch's forward pass."""
         if self._cached:
             if last is not None:
                 node = self._draft.nodes[last]
@@ -140,7 +140,7 @@ class _Flow:
             self._read_as[source] = self._latest  # as in `weight.to(x.dtype)`
 
     def _narrowing(self, node: Node) -> Node:
-        """With half-precision weights, an idle `.to(x.dtype)` ends a stretch in fp32."""
+        """Under half-precision weights, let an idle `.to(x.dtype)` end a stretch in fp32."""
         source, dtype = node.reads[0] if node.reads else UNKNOWN, self._rules.rename("float32")
         value = self._values[source]
         if value.role != "activation" or self._dtypes[source] != "float32" or dtype == "float32":

@@ -111,7 +111,7 @@ class _Converter:
 
 
 def _conversion(elements: float, dtype: str, in_backward: bool) -> tuple[Action, Action]:
-    """Without torch.compile, every line of the recipe is a kernel."""
+    """The kernels that convert a tensor to fp8. Without torch.compile, each line of it is one."""
     wide = 4 / dtype_bytes(dtype)
     scale = (
         streaming("elementwise", elements, dtype, 2),  # abs

@@ -8,7 +8,7 @@ _PREFIX = "aten::_amp_"
 
 
 def set_grad_scaler(graph: Graph, scales: bool, waits: bool) -> Graph:
-    """Before the update it unscales the gradients, and reads back whether all were finite.
+    """Add or remove the scaler, which unscales the gradients and reads whether all were finite.
 
     A fused optimizer takes that flag on the GPU, so nothing `waits` for it.
     """

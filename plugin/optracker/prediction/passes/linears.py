@@ -7,7 +7,8 @@ from optracker.prediction.graph import Graph
 
 
 class Linear(NamedTuple):
-    """
+    """One call of a linear layer.
+
     Attributes:
         products: The positions of its matmuls: the first run, any rerun, and backward's.
         source, weight: The values that it multiplies, which may be autocast's copies.
@@ -20,7 +21,7 @@ class Linear(NamedTuple):
 
 
 def find_linears(graph: Graph) -> list[Linear]:
-    """In the order of the forward pass, whose last is the output layer."""
+    """The linear layers in the order of the forward pass. The last is the output layer."""
     found: dict[int | None, Linear] = {}
     for at in _matmuls(graph):
         node = graph.nodes[at]
@@ -42,7 +43,7 @@ def _matmuls(graph: Graph) -> Iterator[int]:
 
 
 def without_output_layer(graph: Graph, linears: list[Linear]) -> list[Linear]:
-    """Those with a plain matrix, which are what libraries convert."""
+    """The layers that libraries convert: those with a plain matrix, but for the output layer."""
     output = linears[-1].parameter if linears else None
     plain = (each for each in linears if len(graph.parameters[each.parameter].shape) == 2)
     return [each for each in plain if each.parameter != output]

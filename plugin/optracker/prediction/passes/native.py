@@ -87,7 +87,7 @@ def make_native(graph: Graph, fuses_rms_norm: bool) -> Graph:
 
 
 def _fuse(draft: Draft, runs: list[int], backward: list[int], kept: _Kept, used: set[int]) -> None:
-    """One kernel each way. `used` holds the values that other operators read."""
+    """Merge nodes into one kernel each way. `used` holds the values that other operators read."""
     nodes, first = draft.nodes, draft.nodes[runs[0]]
     inner = {v for at in backward for v in nodes[at].reads + nodes[at].holds}
     outputs = tuple(v for v in first.writes if v in used or draft.values[v].after)
@@ -171,7 +171,7 @@ def _split_loss(draft: Draft, runs: list[int], backward: list[int]) -> None:
 
 
 def _upload_batch(draft: Draft) -> None:
-    """Where the step moves its batch to the device, a CPU had nothing to copy."""
+    """Add the copy of the batch to the device, which cost a CPU nothing."""
     moved = set()
     for at, node in enumerate(draft.nodes):
         call = node.action.call
@@ -198,7 +198,7 @@ def _rms_norm(call: Call) -> _Kept:
 
 
 def _attention(call: Call) -> _Kept:
-    """It keeps each row's log-sum-exp, and sums the query's gradient in fp32."""
+    """Fused attention keeps each row's log-sum-exp, and sums the query's gradient in fp32."""
     query = tensor(call, 0)
     saved = [Value(4 * math.prod(query.shape[:-1]))]
     if has_tensor(call, 3) and (mask := tensor(call, 3)).dtype == "bool":

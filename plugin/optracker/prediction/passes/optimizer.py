@@ -172,7 +172,7 @@ def replace_update(graph: Graph, style: str) -> Graph:
 def _update(
     style: str, weights: list[Value], passes: tuple[int, ...], state_share: float
 ) -> list[tuple[Action, float]]:
-    """Its kernels, each with the bytes of its temporaries."""
+    """The kernels of an update, each with the bytes of its temporaries."""
     tensors = [TensorSpec((round(w.elements),), w.dtype or "float32") for w in weights]
     at_once = 3 + 2 * state_share  # reads the gradient; reads and writes the weight and the state
     has_temporaries = len(passes) > 3

@@ -94,7 +94,7 @@ class Precision(Feature):
 
 
 class Tf32(Feature):
-    """It needs no pass: `Libraries` picks each product's format when it is timed."""
+    """TF32 needs no pass: `Libraries` picks each product's format when it is timed."""
 
     name = "tf32"
 
@@ -116,7 +116,7 @@ class Tf32(Feature):
 
 @computed_once
 def _weight_elements(trace: Trace) -> tuple[Counter[str], Counter[str]]:
-    """By float dtype, the elements of all weights and of the trainable ones."""
+    """Count the elements of all weights, and of the trainable ones, by their float dtype."""
     elements, trainable = Counter[str](), Counter[str]()
     for parameter in trace.parameters:
         if (parameter.dtype, None) in _BY_DTYPES:

@@ -44,7 +44,7 @@ def without_aborted(graph: Graph) -> Graph:
 
 
 def _paired(graph: Graph, first: Node, rerun: Node, twins: dict[int, int]) -> Node:
-    """Without gradients the first run may have made fewer values. It now makes them all."""
+    """Let the first run make all the rerun's values. Without gradients it may have made fewer."""
     unpaired, more = list(first.writes), []
     for value in rerun.writes:
         size_bytes = graph.values[value].size_bytes

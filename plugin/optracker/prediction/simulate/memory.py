@@ -57,7 +57,7 @@ def peak_memory(graph: Graph, device: Device, gpus: int) -> Memory:
 
 
 def measured_memory(allocated_bytes: int, graph: Graph, device: Device, gpus: int) -> Memory:
-    """For a trace that knows its peak and no storages. All but the weights are activations."""
+    """The memory of a trace with a peak and no storages. All but the weights are activations."""
     weights_bytes = sum(value.size_bytes for value in graph.values if value.role == "parameter")
     weights_bytes = min(weights_bytes, allocated_bytes)
     parts = [weights_bytes, 0, 0, allocated_bytes - weights_bytes, 0]
@@ -87,7 +87,7 @@ def _peak(graph: Graph) -> _Peak:
 
 
 def _spans(graph: Graph) -> list[tuple[int, int, int]]:
-    """Each value with the node that writes it and the last that uses it, once for each life."""
+    """Each life of a value: the value, the node that writes it, and the last that uses it."""
     values, at = graph.values, len(graph.nodes)
     last_use = {number: at for number, value in enumerate(values) if value.after}
     spans = []

@@ -26,7 +26,7 @@ from optracker.trace.caching import computed_once
 DRAG = 0.15
 
 
-class Timed(NamedTuple):
+class KernelTime(NamedTuple):
     """Some kernels, summed.
 
     Attributes:
@@ -49,7 +49,7 @@ class Timed(NamedTuple):
     def counted_flops(self) -> float:
         return sum(self.product_flops.values()) or self.flops
 
-    def plus(self, more: "Timed", times: float = 1) -> "Timed":
+    def plus(self, more: "KernelTime", times: float = 1) -> "KernelTime":
         a, b = self.task, more.task
         task = Task(
             a.host_ms + times * b.host_ms, a.device_ms + times * b.device_ms, a.syncs or b.syncs
@@ -57,7 +57,7 @@ class Timed(NamedTuple):
         products = dict(self.product_flops)
         for dtype, flops in more.product_flops.items():
             products[dtype] = products.get(dtype, 0) + times * flops
-        return Timed(
+        return KernelTime(
             task,
             self.compute_ms + times * more.compute_ms,
             self.unmodelled_ms + times * more.unmodelled_ms,
@@ -69,10 +69,10 @@ class Timed(NamedTuple):
         )
 
 
-class Entry(NamedTuple):
+class EqualNodes(NamedTuple):
     """Equal nodes of a step. `op` is the operation of the first."""
 
-    timed: Timed
+    timed: KernelTime
     runs: float
     stage: Stage
     op: Operation
@@ -86,22 +86,22 @@ class TimedStep:
         step: Step,
         graph: Graph,
         replay: Replay,
-        entries: list[Entry],
-        operations: list[Timed] | None = None,
+        entries: list[EqualNodes],
+        operations: list[KernelTime] | None = None,
     ) -> None:
         self.step, self.graph, self.replay, self.entries = step, graph, replay, entries
         self._operations = operations
 
     @property
-    def operations(self) -> list[Timed]:
-        """For each recorded operation, all the nodes that count for it."""
+    def operations(self) -> list[KernelTime]:
+        """The time of each recorded operation, from all the nodes that count for it."""
         if self._operations is None:
             numbers: list[tuple[int, ...]] = [()] * len(self.step.operations)
             kinds, _, (pieces, sequence), _ = _schedule(self.graph)
             order = (number for _, piece in sequence for number in pieces[piece])
             for op, number in zip(unfolded_operations(self.graph), order, strict=True):
                 numbers[op] += (number,)
-            sums = dict.fromkeys(numbers, Timed())
+            sums = dict.fromkeys(numbers, KernelTime())
             for alike in sums:
                 for number in alike:
                     sums[alike] = sums[alike].plus(self.entries[number].timed, kinds[number].times)
@@ -155,7 +155,7 @@ def _schedule(graph: Graph) -> _Schedule:
 
 
 def launches(graph: Graph, libraries: Libraries) -> list[Launch]:
-    """For each recorded operation, the kernels of all nodes that count for it."""
+    """The kernels of each recorded operation, from all the nodes that count for it."""
     kernels = {action: libraries.launch(action.works) for action in graph.actions}
     found = [Launch((), "fused")] * len(graph.operations)
     for at, op in zip(unfolded(graph).nodes, unfolded_operations(graph), strict=True):
@@ -175,8 +175,8 @@ def time_graph(
     for number, (action, stage, times, op) in enumerate(kinds):
         each = _time(Launch(action.works, action.dispatch, action.syncs), libraries, target, fitted)
         if action.collective:
-            each = each.plus(Timed(Task(action.collective.host_ms, 0.0)))
-        entries.append(Entry(each, counts[number] * times, stage, step.operations[op]))
+            each = each.plus(KernelTime(Task(action.collective.host_ms, 0.0)))
+        entries.append(EqualNodes(each, counts[number] * times, stage, step.operations[op]))
         tasks.append(Task(times * each.task.host_ms, times * each.task.device_ms, action.syncs))
     duration_ms = cache(partial(_collective_ms, device=target.device))
     transfers = [
@@ -197,7 +197,7 @@ def _collective_ms(collective: CollectiveOp, device: Device) -> float:
 
 
 @lru_cache(maxsize=65536)
-def _time(call: Launch, libraries: Libraries, target: Target, fitted: Coefficients) -> Timed:
+def _time(call: Launch, libraries: Libraries, target: Target, fitted: Coefficients) -> KernelTime:
     launch = call._replace(works=libraries.launch(call.works))
     corrected = corrections(target.device, fitted)
     device_ms = compute_ms = unmodelled_ms = flops = moved_bytes = launches = grouped_ms = 0.0
@@ -215,6 +215,6 @@ def _time(call: Launch, libraries: Libraries, target: Target, fitted: Coefficien
             product_flops[work.dtype] = product_flops.get(work.dtype, 0) + work.flops
             grouped_ms += ms * is_grouped(work)
     task = Task(corrected.host * time_host(launch, target, fitted), device_ms, launch.syncs)
-    return Timed(
+    return KernelTime(
         task, compute_ms, unmodelled_ms, flops, moved_bytes, launches, product_flops, grouped_ms
     )

@@ -46,7 +46,7 @@ class Order(NamedTuple):
     def of(
         cls, numbers: Sequence[int], spans: Iterable[tuple[int, int]], cuts: Iterable[int] = ()
     ) -> "Order":
-        """It is cut at `cuts`, and wherever a transfer of `spans` starts or is waited for."""
+        """Cut the tasks at `cuts`, and wherever a transfer of `spans` starts or is waited for."""
         stops = {place for after, before in spans for place in (after + 1, max(before, after + 1))}
         ends = sorted({min(place, len(numbers)) for place in (*stops, *cuts, len(numbers))})
         known: dict[tuple[int, ...], int] = {}
@@ -76,7 +76,7 @@ class _Piece:
     def run(
         self, host_ms: float, device_ms: float, dragged_until_ms: float, drag: float
     ) -> tuple[float, float]:
-        """When the host and the device end, if they start at these times."""
+        """The times at which the host and the device end, if they start at the given ones."""
         host_end_ms = max(host_ms + self._after_host[0], device_ms + self._after_device[0])
         fed_ms, busy_ms = host_ms + self._after_host[1], device_ms + self._after_device[1]
         if max(host_ms, device_ms) >= dragged_until_ms:

@@ -8,7 +8,7 @@ from statistics import fmean
 from optracker.costs import metrics_of
 from optracker.prediction.graph import Graph
 from optracker.prediction.result import BLACKLISTED, PredictedOperation
-from optracker.prediction.simulate.modelled import Timed, TimedStep
+from optracker.prediction.simulate.modelled import KernelTime, TimedStep
 from optracker.trace import Call, Listing, Operation, tensors_in
 from optracker.trace.caching import computed_once
 from optracker.trace.listing import does_no_work
@@ -29,7 +29,7 @@ class Totals:
 
 def add_up(steps: Sequence[TimedStep]) -> Totals:
     totals = Totals()
-    for step, share in zip(steps, shares(steps), strict=True):
+    for step, share in zip(steps, step_weights(steps), strict=True):
         totals.host_ms += share * step.replay.host_ms
         for timed, runs, stage, op in step.entries:
             weight, (_, device_ms, syncs) = share * runs, timed.task
@@ -51,7 +51,7 @@ def add_up(steps: Sequence[TimedStep]) -> Totals:
     return totals
 
 
-def shares(steps: Sequence[TimedStep]) -> list[float]:
+def step_weights(steps: Sequence[TimedStep]) -> list[float]:
     """The fraction of the run that each tracked step represents. They sum to 1."""
     total = sum(step.step.weight for step in steps)
     return [step.step.weight / total if total else 1 / len(steps) for step in steps]
@@ -77,7 +77,7 @@ def list_operations(steps: Sequence[TimedStep], listing: Listing) -> list[Predic
     return listed
 
 
-def _without_work_on_views(step: TimedStep) -> list[tuple[Operation, Timed]]:
+def _without_work_on_views(step: TimedStep) -> list[tuple[Operation, KernelTime]]:
     """No listing shows a view, so what a pass put beside one counts for the operation before."""
     pairs = list(zip(step.step.operations, step.operations, strict=True))
     working = next((at for at, (op, _) in enumerate(pairs) if not does_no_work(op.call)), None)
@@ -89,12 +89,12 @@ def _without_work_on_views(step: TimedStep) -> list[tuple[Operation, Timed]]:
         else:
             pairs[working], pairs[at] = (
                 (pairs[working][0], pairs[working][1].plus(timed)),
-                (op, Timed()),
+                (op, KernelTime()),
             )
     return pairs
 
 
-def _listed(op: Operation, timed: Timed, listing: Listing) -> PredictedOperation:
+def _listed(op: Operation, timed: KernelTime, listing: Listing) -> PredictedOperation:
     device_ms = timed.task.device_ms
     judged_ms = device_ms if op.run_time_ms is None else op.run_time_ms
     wanted = listing.metrics if judged_ms > listing.metrics_threshold_ms else ()
@@ -105,7 +105,7 @@ def _listed(op: Operation, timed: Timed, listing: Listing) -> PredictedOperation
 
 @computed_once
 def tokens_per_batch(graph: Graph) -> float:
-    """As recorded: the most ids that the step looks up straight from its batch. 0 without any."""
+    """The most ids that the recorded step looks up straight from its batch, or 0 without any."""
     counts: dict[int | None, int] = defaultdict(int)
     ids = {at for at, value in enumerate(graph.values) if value.role == "input"}
     for node in graph.nodes:

@@ -118,7 +118,7 @@ def _family(work: Work) -> Family:
 
 
 def _fit(timings: Sequence[tuple[float, Mapping[Family, float]]]) -> dict[Family, float]:
-    """Each timing votes for the families in it, by their share of its time.
+    """Fit a factor for each family. A timing votes for the families in it by their share of it.
 
     The median wins, so one disturbed timing changes nothing.
     """
@@ -137,14 +137,14 @@ def _fit(timings: Sequence[tuple[float, Mapping[Family, float]]]) -> dict[Family
 
 
 def _trusted(log: float, votes: list[tuple[float, float]]) -> float:
-    """Where the timings disagree among themselves as much as with the model, the model stays."""
+    """Shrink a factor towards 1 if its timings scatter as much as they differ from the model."""
     scatter = _weighted_median([(abs(vote - log), weight) for vote, weight in votes])
     variance = (_ERROR_OF_MEDIAN * scatter) ** 2 / len(votes)
     return log * max(1 - variance / log**2, 0) if log**2 else 0.0
 
 
 def _weighted_median(weighted: list[tuple[float, float]]) -> float:
-    """Of two values that tie, their mean."""
+    """The weighted median. If two values tie, it is their mean."""
     values, weights = zip(*sorted(weighted), strict=True)
     running = list(accumulate(weights))
     below, above = (bisect_left(running, running[-1] * half) for half in (0.4999, 0.5001))

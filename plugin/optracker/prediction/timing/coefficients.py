@@ -16,7 +16,7 @@ PATH = Path(__file__).with_name("coefficients.json")
 
 @dataclass(frozen=True, eq=False)
 class Coefficients:
-    """Without arguments, the plain physical model.
+    """The values of the fitted factors. Without arguments, it is the plain physical model.
 
     Attributes:
         factors: By "name" for all GPUs, and by "name @ owner" in a narrower scope. So a GPU without

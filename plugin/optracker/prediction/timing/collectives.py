@@ -44,7 +44,7 @@ class Network(NamedTuple):
 
 
 class Fabric(NamedTuple):
-    """All fitted coefficients."""
+    """The fitted coefficients of all collectives."""
 
     links: Mapping[str, Link]
     network: Network

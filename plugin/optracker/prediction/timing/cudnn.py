@@ -18,7 +18,7 @@ class Cudnn(NamedTuple):
     channels_last_dtypes: tuple[str, ...]
 
     def kernels(self, work: Work) -> list[Work]:
-        """Those that a convolution's work becomes."""
+        """The kernels that cuDNN runs for a convolution."""
         shape = work.shape
         assert isinstance(shape, Convolution)
         if work.kind == "depthwise":

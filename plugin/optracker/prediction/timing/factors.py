@@ -75,7 +75,7 @@ LIBRARY = _each("host {} call", "gemm convolution batch_norm attention")
 
 
 class Units(NamedTuple):
-    """Of the fp32 units or the tensor cores."""
+    """The factors of the fp32 units, or of the tensor cores."""
 
     rate: Factor
     power: Factor
@@ -96,7 +96,7 @@ FORMAT_POWER = _each("{} power", "tf32 float16 float8 int8", {"all": 0.1, "arch_
 
 
 class Tiled(NamedTuple):
-    """Of a kernel that works through a product in tiles."""
+    """The factors of a kernel that works through a product in tiles."""
 
     medium_tiles: Factor
     large_tiles: Factor
@@ -163,7 +163,7 @@ CONVOLUTION_START = _declare("convolution start", {"all": 0.12})
 
 
 class Depthwise(NamedTuple):
-    """Of one kernel for one direction. `whole` is shared by the kernel's three directions."""
+    """The factors of one kernel in one direction. `whole` is shared by its three directions."""
 
     taps: Factor
     outputs: Factor

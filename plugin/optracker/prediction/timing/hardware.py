@@ -33,7 +33,7 @@ def grade(device: Device) -> str:
 
 
 def has_halved_tensor_rate(device: Device) -> bool:
-    """As on every GeForce, and on the A10G, L20 and L40. Such tensor cores are easy to feed."""
+    """Whether tensor cores run at half rate, as on a GeForce or an L40. Those are easy to feed."""
     peaks = (find_device(device.catalogue_name) or device).peak_tflops
     is_slow = peaks.get("float16", 0) < 3 * peaks["float32"]
     return grade(device) == "geforce" or (grade(device) == "graphics" and is_slow)

@@ -79,7 +79,7 @@ class _Units:
         ]
 
     def last_wave(self, m: int, n: int, k: int) -> Term:
-        """On average half of the SMs idle through the last tile. A long one is split over k.
+        """The time that half of the SMs idle through the last tile. A long tile is split over k.
 
         The average stands in for the exact count of waves, which the libraries' many tile sizes
         smooth out, and by which more SMs could come out slower.
@@ -98,7 +98,7 @@ def _optional(factor: Factor | None) -> tuple[Factor, ...]:
 
 
 def _reloads(target: Target, dtype: str, batch: int, m: int, n: int, k: int) -> Term:
-    """Each tile loads its rows and columns anew: from memory, if a wave's outgrow the cache."""
+    """The traffic of tiles that load their rows and columns anew, if a wave's outgrow the cache."""
     row_bytes = k * dtype_bytes(dtype)
     fill = 1024 * row_bytes / (target.device.l2_mib * 2**20)
     rows = batch * (m * max(n / 128 - 1, 0) + n * max(m / 128 - 1, 0))

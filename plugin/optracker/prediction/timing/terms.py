@@ -92,7 +92,7 @@ class Target:
         ]
 
     def issue(self, sm_cycles: float, *own: Factor) -> Term:
-        """Before 2.8, torch's kernels took about twice the cycles on ROCm that they do since."""
+        """The time to issue instructions. Before torch 2.8, ROCm's kernels took twice as long."""
         cycles = sm_cycles
         if "vendor" in self.owners and "era" in self.owners:
             cycles, own = 2 * cycles, (*own, factors.OLDER_ROCM)
@@ -129,7 +129,7 @@ def target_of(device: Device, torch_version: tuple[int, int] | None) -> Target:
 
 @cache
 def owners_in(scope: Scope) -> frozenset[str]:
-    """All that a coefficient can belong to in this scope."""
+    """The names that a coefficient can belong to in this scope."""
     if scope == "era":
         return frozenset(name for _, name in _ERAS)
     targets = (target_of(device, None) for device in catalogue())

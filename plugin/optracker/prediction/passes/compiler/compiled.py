@@ -36,7 +36,7 @@ def was_compiled(op: Operation) -> bool:
 
 
 def add_unseen_kernels(graph: Graph) -> Graph:
-    """They are guessed from the storages that a graph allocates, each written and read once.
+    """Guess a compiled region's kernels from its storages, each of which is written and read once.
 
     Graphs that show elementwise calls were not fused, and are costed by those.
     """

@@ -135,7 +135,7 @@ class _Fuser:
             self._maker[value] = kernel
 
     def _kernel_for(self, at: int, node: Node, elements: float) -> _Kernel:
-        """One that makes or reads its inputs at about their size, or else a new one."""
+        """A kernel that makes or reads the node's inputs at about their size, or else a new one."""
         values, is_backward = self._graph.values, node.stage != "forward"
         makers = [self._maker[value] for value in node.reads if value in self._maker]
         large = (v for v in node.reads if v in self._reader and values[v].elements >= elements)
@@ -211,7 +211,7 @@ def _laid_out(work: Work) -> Work:
 
 
 def _sums_columns(node: Node) -> bool:
-    """As for a bias's gradient. It needs a kernel beside the one that walks along the rows."""
+    """Whether a node sums columns, as a bias's gradient does. That needs a kernel of its own."""
     call = node.action.call
     return call.name == "aten::sum" and integers(call, 1)[:1] == (0,)
 

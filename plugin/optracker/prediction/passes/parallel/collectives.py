@@ -30,7 +30,7 @@ class ModelPass(NamedTuple):
 
 
 def model_passes(graph: Graph) -> list[ModelPass]:
-    """Those that run the model, and not only a loss or a metric."""
+    """The forward and backward passes that run the model, and not only a loss or a metric."""
     nodes = graph.nodes
     found = [
         model_pass

@@ -22,7 +22,7 @@ _BUCKET_BYTES = 25 * 2**20
 
 
 def without_buckets(graph: Graph) -> Graph:
-    """Those of a trace taken under DDP are older than the step, and only show in being read."""
+    """Remove a DDP trace's own buckets, which are older than the step and are only read."""
     values = list(graph.values)
     for node in graph.nodes:
         if (
@@ -37,7 +37,7 @@ def without_buckets(graph: Graph) -> Graph:
 
 
 def all_reduce_gradients(graph: Graph, group: Group) -> Graph:
-    """Each bucket is sent once it is full. Backward ends when all are back."""
+    """All-reduce each bucket once it is full. Backward ends when all are back."""
     draft, copies = Draft(graph), cache(_copies)
     nodes, copy_numbers, _ = unfolded(graph)
     sizes_bytes: dict[object, float] = {}
@@ -67,7 +67,7 @@ def all_reduce_gradients(graph: Graph, group: Group) -> Graph:
 def _buckets(
     runs: list[tuple[int, int]], gradients: dict[int, Value | None]
 ) -> dict[tuple[int, int], list[int]]:
-    """For the node that fills a bucket and the bucket's bytes, the copies of the block that do.
+    """Map the node that fills a bucket, and the bucket's bytes, to the block's copies that do so.
 
     A bucket holds one dtype. It may span blocks, so the copies of a folded block differ.
     """
@@ -84,7 +84,7 @@ def _buckets(
 
 
 def _gradient(graph: Graph, node: Node) -> Value | None:
-    """It may be a part of a larger value, or one GPU's part of the recorded tensor."""
+    """A node's gradient. It may be a part of a larger value, or one GPU's part of the tensor."""
     value, specs = gradient_of(graph, node), tensors_in(node.action.call.inputs)
     if value is None or not specs:
         return None

@@ -44,7 +44,7 @@ class Gpus(Feature):
 
 
 class Nodes(Feature):
-    """It needs no pass: the mesh tells which collectives cross the network."""
+    """The number of nodes needs no pass: the mesh tells which collectives cross the network."""
 
     name = "nodes"
 

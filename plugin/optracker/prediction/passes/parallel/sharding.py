@@ -33,7 +33,8 @@ _ASSUMED = "FSDP is taken to wrap each block as a unit. Without a wrap policy it
 
 
 class Sharding(NamedTuple):
-    """
+    """How the weights, the gradients and the optimizer's state are sharded.
+
     Attributes:
         stage: ZeRO's. FSDP is the third.
         replicas: Under HSDP, the ranks that hold the same shard.
@@ -57,7 +58,7 @@ def shard(graph: Graph, sharding: Sharding) -> Graph:
     assumed = (
         sharding.stage == 3 and sharding.shards.gpus > 1 and graph.facts.sharded_modules is None
     )
-    return sharder.draft.finish(*[_ASSUMED] * assumed)
+    return sharder.draft.finish(_ASSUMED if assumed else None)
 
 
 class _Sharder:
@@ -117,7 +118,7 @@ class _Sharder:
             self.draft.add(whole)
 
     def _spans(self, model_pass: ModelPass) -> dict[str, range]:
-        """Where each unit runs, in that order. The root encloses the others."""
+        """The nodes of each unit, in the order in which they run. The root encloses the others."""
         graph, first, last = self._graph, dict[str, int](), dict[str, int]()
         for at in model_pass.positions:
             unit = self._block_of(graph.module_of(graph.nodes[at])) or ROOT
@@ -127,7 +128,7 @@ class _Sharder:
         return {ROOT: model_pass.positions, **spans}
 
     def _gather(self, model_pass: ModelPass, spans: dict[str, range], keeps_root: bool) -> None:
-        """Each unit is gathered while the one before it runs. The root stays for backward."""
+        """Gather each unit while the one before it runs. The root stays gathered for backward."""
         draft, nodes, is_brief = self.draft, self._graph.nodes, self._how.stage == 3
         batches: Literal["each", "first"] = "each" if is_brief else "first"
         prefetch = model_pass.positions.start
@@ -181,7 +182,7 @@ class _Sharder:
         draft.after[end].append(_in(batches, waiting(graph.nodes[end], sent + previous)))
 
     def _whole_gradients(self, model_pass: ModelPass) -> dict[str, dict[int, Value]]:
-        """By unit. Backward now writes temporaries, and AccumulateGrad makes the shards."""
+        """Make each unit's gradients temporaries, from which AccumulateGrad makes the shards."""
         draft, graph, how = self.draft, self._graph, self._how
         wholes: dict[str, dict[int, Value]] = defaultdict(dict)
         names, shards = {}, {}

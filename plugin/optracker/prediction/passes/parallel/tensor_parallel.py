@@ -42,7 +42,7 @@ class TensorParallel(Feature):
 
 
 def linear_styles(graph: Graph, linears: list[Linear]) -> dict[int, Style]:
-    """By parameter. A pair encloses a region that only its own layers lead into and out of."""
+    """Say how each weight is split. A pair of layers encloses a region that nothing else enters."""
     into, out_of = _regions(graph, linears)
     styles: dict[int, Style] = {}
     # The residual stream is such a region too, but it touches the most layers.
@@ -118,7 +118,7 @@ def split_layers(graph: Graph, group: Group) -> Graph:
     whole_bytes = sum(old.size_bytes * old.copies for old, new in weights if old == new)
     whole = whole_bytes / sum(old.size_bytes * old.copies for old, _ in weights)
     note = f"Under tensor parallelism {whole:.0%} of the weights stay whole: they are in no pair."
-    return draft.finish(*[note] * (whole > 0.1), doubt=0.05)
+    return draft.finish(note if whole > 0.1 else None, doubt=0.05)
 
 
 def _check(graph: Graph, styles: dict[int, Style], gpus: int) -> None:
@@ -212,7 +212,7 @@ class _Links:
             nodes[at] = nodes[at].renamed({linear.source: whole})
 
     def scatter_result(self, positions: list[int]) -> None:
-        """Each GPU has a part of the sum for the whole sequence. Backward gathers the gradient."""
+        """Reduce-scatter the partial sums along the sequence. Backward gathers the gradient."""
         nodes, values = self._draft.nodes, self._graph.values
         results = sorted(nodes[positions[0]].writes, key=lambda value: -values[value].size_bytes)[
             :1

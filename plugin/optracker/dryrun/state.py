@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Intent:
+class DryState:
     """The state of one dry run.
 
     Attributes:
@@ -60,7 +60,7 @@ class Intent:
 
     @property
     def visible_gpus(self) -> int:
-        """On one node, for a job that takes all that there are."""
+        """The GPUs of one node, for a job that takes all that there are."""
         return max((self.settings.gpus or 1) // (self.settings.nodes or 1), 1)
 
     @property
@@ -69,7 +69,7 @@ class Intent:
 
     @property
     def ranks(self) -> int:
-        """Those that share the data."""
+        """The number of data-parallel ranks."""
         return max(self.world_size // (self.spec.tensor_parallel or 1), 1)
 
     def ask(self, **what_ifs: Any) -> None:
