@@ -12,7 +12,8 @@ export MLFLOW_DISABLE_TELEMETRY := true
 .PHONY: demo test test-slow test-all lint install
 
 demo: $(VENV)/.installed
-	$(BIN)/optracker train model=gpt model.batch_size=32 optracker.total_steps=100000
+	$(BIN)/optracker train model=gpt model.batch_size=32 optracker.total_steps=100000 \
+		optracker.data_wait_ms=0
 	@echo "To open the run: $(BIN)/mlflow ui --backend-store-uri sqlite:///mlflow.db"
 
 test: $(VENV)/.installed-dev

@@ -77,7 +77,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "small operators": small_operators,
     "ResNet-18": resnet18,
 }
-RUN_TARGETS = {"small operators": 10.0, "ResNet-18": 1.3}
+RUN_TARGETS = {"small operators": 8.0, "ResNet-18": 1.3}
 STEP_TARGETS = {"small operators": 2.0, "ResNet-18": 1.2}
 
 
@@ -158,7 +158,7 @@ def _pipeline_row(name: str, workload: Workload, repeats: int, folder: Path) -> 
         lambda: time_with_garbage_ms(lambda: torch_pipeline(workload, folder)),
         repeats,
     )
-    return Row(f"Track, predict 8 GPUs, save / torch.profiler, {name}", ratio, "x", 0.75, detail)
+    return Row(f"Track, predict 8 GPUs, save / torch.profiler, {name}", ratio, "x", 0.5, detail)
 
 
 def scaling_rows(repeats: int, folder: Path) -> Iterator[Row]:

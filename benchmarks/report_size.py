@@ -1,4 +1,4 @@
-"""Large traces: the time of a plan, and report.html's size and its time to open.
+"""The size of report.html for a large trace, and its time to open.
 
     python benchmarks/report_size.py
 
@@ -8,16 +8,12 @@ Opening needs Chromium on PATH and the playwright package.
 import shutil
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from optracker.analysis import assess, plan
-from optracker.devices import catalogue
-from optracker.devices.prices import price_per_hour
+from optracker.analysis import assess
 from optracker.report.page import report_html
 from optracker.trace import Call, Operation, RunFacts, Step, TensorSpec, Trace
 
@@ -78,44 +74,7 @@ def open_seconds(path: Path) -> tuple[float, float]:
     return statistics.median(wall_s), statistics.median(cpu_s)
 
 
-def llama_8b() -> Trace:
-    """A full fine-tune with checkpointing, on one sequence of 2,048 tokens."""
-    import pytorch_lightning as pl
-    import torch
-    import transformers
-
-    from optracker import dry_run
-
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-    config = transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, **sizes)
-
-    class Llama(pl.LightningModule):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = transformers.LlamaForCausalLM(config)
-            self.model.gradient_checkpointing_enable()
-
-        def training_step(self, tokens: torch.Tensor) -> Any:
-            return self.model(tokens, labels=tokens, use_cache=False).loss
-
-        def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.AdamW(self.parameters())
-
-    return dry_run(Llama, lambda: torch.ones(1, 2048, dtype=torch.long))
-
-
-def plan_seconds(trace: Trace, accumulation: int) -> float:
-    """CPU time over all GPUs that have a price. A larger global batch has more splits to try."""
-    job = replace(trace, facts=replace(trace.facts, what_ifs={"accumulation": accumulation}))
-    started_s = time.process_time()
-    plan(job, list(filter(price_per_hour, catalogue())), precision="bf16-mixed")
-    return time.process_time() - started_s
-
-
 def main() -> None:
-    trace = llama_8b()
-    for samples in (1, 32):
-        print(f"global batch {samples}: planned in {plan_seconds(trace, samples):.1f} CPU-seconds")
     assessment = assess(large_trace(100_000))
     page = report_html(assessment).encode()
     print(f"{len(assessment.estimates)} GPUs: {len(page) / 1e6:.2f} MB")

@@ -41,7 +41,6 @@ class Measured:
     idle_ms: float
     missing_kernels: float
     orphan_kernels: float
-    orphan_ms: float
     rates: tuple[AchievedRate, ...]
 
 
@@ -63,7 +62,6 @@ def measured(trace: Trace) -> Measured | None:
         idle_ms=max((trace.run_time_ms or 0.0) - busy_ms, 0.0),
         missing_kernels=per_step(sum(op.missing_kernels for op in s.operations) for s in steps),
         orphan_kernels=per_step(len(step.orphan_kernels) for step in steps),
-        orphan_ms=per_step(_total_ms(step.orphan_kernels) for step in steps),
         rates=_rates(trace),
     )
 
