@@ -4,12 +4,14 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-# The release that the project is tested on. Any from 2.6 on works: make test TORCH=torch
-TORCH ?= torch==2.13.0
+# What pip is held to. Any torch from 2.6 on works, with the torchvision that belongs to it:
+# make test VERSIONS=torch TORCHVISION=torchvision
+VERSIONS ?= torch==2.13.0
+TORCHVISION ?= torchvision==0.28.0
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-slow test-all lint install
+.PHONY: demo test test-slow test-vision test-all lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/optracker train model=gpt model.batch_size=32 optracker.total_steps=100000 \
@@ -17,12 +19,15 @@ demo: $(VENV)/.installed
 	@echo "To open the run: $(BIN)/mlflow ui --backend-store-uri sqlite:///mlflow.db"
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not vision"
 
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow
 
-test-all: test test-slow
+test-vision: $(VENV)/vision
+	PYTHONPATH=$(abspath $<):tests $(BIN)/pytest -p torchvision_beside_cpu -m vision
+
+test-all: test test-slow test-vision
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -35,9 +40,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	$(BIN)/pip install --quiet $(VERSIONS) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/pip install --quiet $(VERSIONS) --editable ".[dev]"
 	touch $@ $(VENV)/.installed
+
+# These are kept apart, because transformers imports a torchvision that it finds, working or not.
+$(VENV)/vision: | $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --no-deps --target $@ $(TORCHVISION) timm

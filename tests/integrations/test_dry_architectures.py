@@ -34,6 +34,7 @@ def test_transformers_passes_no_mask_as_in_a_real_run(name, head, is_causal):
     ]
 
 
+@pytest.mark.vision
 def test_a_timm_constructor_that_needs_true_values():
     pytest.importorskip("timm")
     _, make_module, make_batch = timm_case("test_convnext")  # drop-path rates from `linspace`

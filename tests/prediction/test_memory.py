@@ -259,7 +259,7 @@ def test_a_sharded_trace_holds_a_share_of_the_weights(heavy, options, share):
     [
         ("torch", allocator.mlp, False),
         ("torch", allocator.mlp, True),
-        ("torchvision", allocator.resnet18, False),
+        pytest.param("torchvision", allocator.resnet18, False, marks=pytest.mark.vision),
         ("transformers", partial(allocator.gpt2, n_layer=2, n_embd=96, vocab_size=512), True),
     ],
     ids=["mlp", "checkpointed mlp", "resnet18", "checkpointed gpt2"],

@@ -143,6 +143,7 @@ def test_accelerate(llama):
     assert written() == ["llama/config.json"]
 
 
+@pytest.mark.vision
 @pytest.mark.parametrize(
     ("library", "model"),
     [
