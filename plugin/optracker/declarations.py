@@ -10,7 +10,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Declaration(NamedTuple):
-    """One setting, as the code, the docstrings and the flags need to know it.
+    """The description of a setting, from which its parsing, documentation and flag are made.
 
     Attributes:
         parse: Takes a value as people type it, and gives the one that is kept.

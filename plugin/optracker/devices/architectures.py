@@ -9,7 +9,7 @@ from optracker.devices.document import FAST_LOADER
 
 
 class Architecture(NamedTuple):
-    """One generation of GPUs.
+    """What the GPUs of a generation, such as Ampere, have in common.
 
     Attributes:
         family: The name under which its fitted factors are stored.

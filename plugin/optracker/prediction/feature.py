@@ -68,7 +68,7 @@ def _graphs(_: Trace) -> _Graphs:
 
 @dataclass
 class Rewrite:
-    """One step on its way from the `recorded` options to those that are asked for."""
+    """A step's graph while passes change it from the `recorded` options to the wanted ones."""
 
     trace: Trace
     options: Options

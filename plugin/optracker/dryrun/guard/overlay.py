@@ -55,7 +55,7 @@ def on_real_disk(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class Entry(NamedTuple):
-    """One name in the job's view of the disk.
+    """A file, folder or link as the job sees it.
 
     Attributes:
         path: The absolute path that the job knows it by, without links.

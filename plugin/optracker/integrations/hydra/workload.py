@@ -18,7 +18,7 @@ _VALUE_TYPES = {int: (int,), float: (int, float), bool: (bool,)}
 
 
 class Workload:
-    """One job of the configs.
+    """The model, data and Trainer that a Hydra config describes.
 
     Attributes:
         name: The name of the model's class.

@@ -1,4 +1,4 @@
-"""One `fit` of a Lightning Trainer."""
+"""What the callback keeps and does during a call of `Trainer.fit`."""
 
 import time
 from collections.abc import Callable, Sequence

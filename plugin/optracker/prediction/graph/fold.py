@@ -19,7 +19,7 @@ _FEWEST_BLOCKS = 4  # three are kept in any case
 
 @dataclass(eq=False)
 class _Block:
-    """One block's part of the whole graph. Equal blocks list their members in the same order.
+    """The part of a graph that belongs to a block. Equal blocks list their members in one order.
 
     Attributes:
         nodes, parameters: Their positions in the graph.

@@ -68,7 +68,7 @@ class Group(NamedTuple):
 
 
 class CollectiveOp(NamedTuple):
-    """One call of a collective. `host_ms` is the time of the Python code around it."""
+    """A call of a collective, such as an all-reduce. `host_ms` is the Python time around it."""
 
     kind: Collective
     size_bytes: float
@@ -181,7 +181,7 @@ class Fold:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """One step on one GPU.
+    """The work of a training step on one GPU, as nodes and the values that flow between them.
 
     Attributes:
         operations: The recorded operations, which know each node's module and line.

@@ -68,7 +68,7 @@ def unfolded(graph: Graph) -> Unfolded:
 
 @computed_once
 def unfolded_operations(graph: Graph) -> list[int]:
-    """For each place in the unfolded order, the recorded operation that it counts for."""
+    """The recorded operation behind each run of a node, in the order in which they run."""
     twins = {op: equal for fold in graph.folds for op, equal in fold.twins.items()}
     ops = [node.op for node in graph.nodes]
     nodes, copies, _ = unfolded(graph)

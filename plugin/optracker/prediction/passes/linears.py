@@ -7,7 +7,7 @@ from optracker.prediction.graph import Graph
 
 
 class Linear(NamedTuple):
-    """One call of a linear layer.
+    """The nodes and values of a linear layer's call.
 
     Attributes:
         products: The positions of its matmuls: the first run, any rerun, and backward's.
