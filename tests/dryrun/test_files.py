@@ -82,6 +82,12 @@ def test_resuming_a_safe_save_and_a_rotation(save, load, capsys):
     assert trace.notes[0].endswith("step-1.pt) and deleted or renamed (step-0.pt).")
 
 
+def test_training_goes_on_when_a_saves_garbage_is_collected():
+    save = "import gc\nstep()\ntorch.save(optimizer.state_dict(), 'adam.pt')\ngc.collect()\n"
+
+    assert len(calls(harmless(save, TRAIN), "aten::linear")) == 1
+
+
 def test_a_checkpoint_of_any_size_is_small_and_its_weights_stay_unknown(capsys):
     harmless(
         """

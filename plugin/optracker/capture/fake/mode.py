@@ -22,16 +22,14 @@ from optracker.capture.fake.tensor import (
 )
 from optracker.capture.fake.traits import CONVOLUTIONS, ONES, RESIZES, SELECTIONS, Traits, traits_of
 from optracker.capture.fake.values import (
+    MOST_KNOWN_ELEMENTS,
+    MOST_KNOWN_FLOATS,
     Assumptions,
     caller,
     refuse_sparse,
     running_modes,
     value_needed,
 )
-
-# Code branches on indices and masks, ones among them, far more than on other floats.
-MOST_KNOWN_FLOATS = 2**16
-MOST_KNOWN_ELEMENTS = 2**22
 
 _numel = torch.Tensor.numel
 _enable_record_function = torch._C._autograd._enable_record_function

@@ -12,7 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from optracker.capture.fake.values import UnknownNumber, running_modes, value_needed
+from optracker.capture.fake.values import (
+    MOST_KNOWN_ELEMENTS,
+    UnknownNumber,
+    running_modes,
+    value_needed,
+)
 from optracker.errors import OpTrackerError
 
 _CPU = torch.device("cpu")
@@ -99,7 +104,13 @@ class DryTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Lightning pickles hyperparameters, and a DataLoader's workers their batches."""
         if has_values(self):  # as a plain tensor, since it may be a script's cache of its data
-            return self._plain("pickling").__reduce_ex__(protocol)
+            plain = self._plain("pickling")
+            # `torch.save` leaves what it saves in a reference cycle. Collecting that makes torch
+            # 2.6 report a living storage as freed, so it gets a copy of all that may yet change.
+            if plain.numel() <= MOST_KNOWN_ELEMENTS:
+                with _disable_current_modes():
+                    plain = plain.clone()
+            return plain.__reduce_ex__(protocol)
         is_parameter = isinstance(self, torch.nn.Parameter)
         return unpickled, (*layout_of(self), self.requires_grad, is_parameter)
 

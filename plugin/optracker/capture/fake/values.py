@@ -13,6 +13,10 @@ from typing import Any, NoReturn
 from optracker.capture.live.lines import users_frames
 from optracker.errors import OpTrackerError
 
+# Code branches on indices and masks, ones among them, far more than on other floats.
+MOST_KNOWN_FLOATS = 2**16
+MOST_KNOWN_ELEMENTS = 2**22
+
 running_modes: list[Any] = []
 
 # They ask if a weight must be drawn again, or a metric's input holds NaNs or probabilities.
