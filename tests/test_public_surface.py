@@ -91,7 +91,7 @@ CONFIG_KEYS = {
         log_every_n_steps enable_checkpointing enable_model_summary""",
 }
 
-SPLIT = "data forward backward optimizer other communication host"
+SPLIT = "data host_work forward backward optimizer other communication host"
 COLUMNS = {
     "operations.csv": """step name phase module source inputs measured_ms predicted_ms predicted_on
         modelled flops bytes intensity measured_flops_per_s measured_bytes_per_s
@@ -102,6 +102,7 @@ JSON_KEYS = """measured predictions unsupported verdict recommended recommendati
     self_check_error"""
 JSON_PREDICTION_KEYS = """device gpus nodes strategy precision batch_size run_time_ms low_ms high_ms
     bound_by peak_memory_bytes fits samples_per_s mfu steps hours price_per_hour cost_usd
+    host_work_ms occasional_ms_per_step
     device_time_ms host_time_ms split_ms unmodelled_ms memory anchored notes accumulation
     tensor_parallel fed_step_ms tight allocated_bytes reserved_bytes tokens_per_s what_ifs
     validation_ms_per_step data_wait_ms"""

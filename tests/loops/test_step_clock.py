@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from optracker.loops import step_clock
 from optracker.loops.mix import level_of
 from optracker.loops.step_clock import StepClock
 
@@ -59,7 +58,7 @@ def test_a_macs_queued_work_is_waited_for(monkeypatch):
     def drain():
         run.now_ms += queued_ms.pop() if queued_ms else 0
 
-    monkeypatch.setattr(step_clock.torch.mps, "synchronize", drain)
+    monkeypatch.setattr(torch.mps, "synchronize", drain)
     run.clock.start_step(0)
     run.clock.start_batch()
     queued_ms.append(30)

@@ -44,7 +44,7 @@ def train(loader, epochs=1, accumulation=1, validation_batches=0, is_periodic=Tr
 def followed(job, **settings):
     """The job's trace, and its result. The models of other tests are hidden from the search."""
     gc.freeze()
-    source = TorchHooksSource(Settings(**settings), list, lambda: True)
+    source = TorchHooksSource(Settings(**settings), list, id, lambda: True)
     try:
         result = job()
     finally:

@@ -16,12 +16,13 @@ PHASES = ("forward", "backward", "optimizer", "other")
 def step_split_ms(step: Prediction) -> dict[str, float]:
     """The parts that add up to the step.
 
-    Data and communication count only where no kernel hides them. "host" is the rest of the time
-    in which the GPU has nothing to do.
+    Data, host work and communication count only where no kernel hides them. "host" is the rest of
+    the time in which the GPU has nothing to do.
     """
-    data_ms = step.run_time_ms - step.fed_step_ms
+    loaded_ms = step.run_time_without_ms("host_work") if step.host_work_ms else step.run_time_ms
     split = {
-        "data": max(data_ms, 0.0),
+        "data": max(loaded_ms - step.fed_step_ms, 0.0),
+        "host_work": max(step.run_time_ms - loaded_ms, 0.0),
         **_computing_ms(step),
         "communication": step.exposed_communication_ms,
     }

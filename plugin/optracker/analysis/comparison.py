@@ -90,10 +90,13 @@ class Comparison:
 def compare_predicted(
     before: Trace, after: Trace, device: Device, what_if: Mapping[str, Any]
 ) -> Comparison:
-    """Compare unanchored predictions without the wait for data, so no measured time enters."""
+    """Compare unanchored predictions of the fed step, so no measured time enters."""
     sides = []
     for trace in _listed_alike(before, after):
-        step = predict(trace, device, anchor=False, **{**what_if, "data_wait_ms": 0.0})
+        fed = trace
+        if trace.facts.step_parts:
+            fed = replace(trace, facts=replace(trace.facts, step_parts=None))
+        step = predict(fed, device, anchor=False, **{**what_if, "data_wait_ms": 0.0})
         loaded_ms = predict(trace, device, anchor=False, **what_if).run_time_ms
         times_ms = ((op.recorded, op.run_time_ms) for op in step.operations)
         sides.append(Side(trace, step.run_time_ms, _usage(trace, times_ms), step, loaded_ms))

@@ -155,6 +155,23 @@ class Estimate:
             batches *= predicted.batch_size / job.batch_size
         return batches * (self.prediction.validation_batch_ms or 0.0)
 
+    @cached_property
+    def occasional_ms(self) -> float:
+        """What the costs that come now and then add to the run for each step."""
+        job, predicted = _Batching.of_job(self.trace.facts), _Batching.of(self.prediction)
+        epochs_ratio = math.prod(predicted) / math.prod(job)  # a larger step makes a shorter epoch
+        return sum(
+            cost.time_ms / cost.every_steps * (epochs_ratio if cost.follows_epochs else 1)
+            for cost in self.trace.facts.occasional_costs or ()
+            if cost.every_steps
+        )
+
+    @property
+    def once_ms(self) -> float:
+        """The costs that have been seen and are not expected again, such as compiling."""
+        costs = self.trace.facts.occasional_costs or ()
+        return sum(cost.time_ms * cost.occurrences for cost in costs if not cost.every_steps)
+
     @property
     def mfu(self) -> float | None:
         """Model FLOPs utilisation: the share of the GPU's peak that the model's own FLOPs use."""
@@ -185,11 +202,12 @@ class Estimate:
         return verdict(self.trace, self.prediction, self.what_if)
 
     def hours_at(self, step_ms: float) -> float | None:
-        """The run's hours at another step time, such as an end of the range, with validation."""
+        """The run's hours at another step time, such as an end of the range, with all costs."""
         if self._steps is None:
             return None
         scale = step_ms / (self.prediction.run_time_ms or 1.0)
-        return self._steps * (step_ms + scale * (self.validation_ms or 0.0)) / _MS_PER_HOUR
+        besides_ms = self._steps * ((self.validation_ms or 0.0) + self.occasional_ms) + self.once_ms
+        return (self._steps * step_ms + scale * besides_ms) / _MS_PER_HOUR
 
     def cost_usd_at(self, step_ms: float) -> float | None:
         hours = self.hours_at(step_ms)

@@ -8,6 +8,7 @@ from optracker.analysis import units
 from optracker.analysis.breakdown import PHASES, step_split_ms
 from optracker.analysis.labels import short_source
 from optracker.analysis.mixing import mixing, why_batch_is_kept
+from optracker.analysis.owners import host_work_parts, owner_of
 from optracker.analysis.recipe import Recipe, described
 from optracker.analysis.search import Choice, Trial, best_recipes
 from optracker.analysis.search.space import Space
@@ -51,7 +52,7 @@ def verdict(
     """Two sentences. `rivals` are the same step on other GPUs."""
     keeps_batch = not split_batch and mixing(trace) is not None
     name = step.device.name
-    bound = f"bound by {_BOUNDS[step.bound_by]}{_evidence(step)}"
+    bound = f"bound by {_BOUNDS[step.bound_by]}{_evidence(trace, step)}"
     if step.fits is False:
         need = memory_need(step)
         finding = f"On {name} the step does not fit (it needs {need}) and would be {bound}."
@@ -66,7 +67,7 @@ def memory_need(step: Prediction) -> str:
     return f"{units.gib(step.peak_memory_bytes or 0)} of {step.device.memory_gib:.1f} GiB"
 
 
-def _evidence(step: Prediction) -> str:
+def _evidence(trace: Trace, step: Prediction) -> str:
     of_step = f"of {units.figure(step.run_time_ms)} ms"
     if step.bound_by == "data":
         return f": it waits {units.figure(step.data_wait_ms)} {of_step} for batches"
@@ -74,6 +75,10 @@ def _evidence(step: Prediction) -> str:
         return f": collectives add {units.figure(step.exposed_communication_ms)} {of_step}"
     if step.bound_by != "host":
         return ""
+    if step.host_work_ms > step.host_time_ms:
+        owners = units.listed(list(map(owner_of, host_work_parts(trace))), 2)
+        spent = f"{units.figure(step.host_work_ms)} {of_step}"
+        return f": it spends {spent} outside operators, in {owners}"
     split_ms = step_split_ms(step)
     busy = f": the GPU computes for {units.figure(sum(split_ms[p] for p in PHASES))} {of_step}"
     if not step.syncs:
@@ -119,6 +124,8 @@ def _replayed(step: Prediction, keeps_batch: bool) -> Iterator[_Change]:
     without_ms = step.run_time_without_ms
     if step.data_wait_ms:
         yield _Change("Faster loading (more DataLoader workers)", without_ms("data"), ideal=True)
+    if step.host_work_ms:
+        yield _Change("Less work outside operators", without_ms("host_work"), ideal=True)
     if step.exposed_communication_ms:
         ways = "accumulation" if keeps_batch else "a larger batch, accumulation"
         advice = f"Hiding the collectives ({ways} or a faster link)"

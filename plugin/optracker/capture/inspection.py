@@ -84,13 +84,6 @@ def current_gpu(device: torch.device | None) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if is_gpu else nullcontext()
 
 
-def synchronize(device: torch.device) -> None:
-    """Wait for the work that is queued on a device."""
-    wait = getattr(getattr(torch, device.type, None), "synchronize", None)
-    if wait is not None:
-        wait() if device.type == "mps" else wait(device)
-
-
 def model_facts(model: torch.nn.Module | None) -> dict[str, Any]:
     if model is None:
         return {}

@@ -15,11 +15,13 @@ from optracker.capture.inventory import Inventory
 from optracker.capture.live.context import Context
 from optracker.capture.live.kineto_device import device_activity, is_hosts, without_repeated_syncs
 from optracker.capture.live.lifetimes import inferred_allocations
+from optracker.capture.live.lines import Line
 from optracker.capture.live.mps import split_whole_kernels
 from optracker.capture.live.profiler import Profiler, profiler_is_running, spans_of
 from optracker.capture.live.reader import Reader
 from optracker.capture.live.recorder import Recorder, StorageLog
 from optracker.capture.live.retiming import BuiltSteps, Outline, without_pauses
+from optracker.capture.live.stalls import stalling_lines
 from optracker.capture.observers import Observer, ObserverStack
 from optracker.errors import OpTrackerError, warn
 from optracker.trace import Listing, Phase, RunFacts, Step, Trace
@@ -48,6 +50,11 @@ class Session:
         storages: Makes the session a dry one, which has no times.
         reuse: Whether a step with the calls and shapes of an earlier one takes its structure, and
             so its scalar arguments, from that. It is several times as fast as building it.
+
+    Attributes:
+        stalling_lines: For each of the user's lines that a live step ran, whether it spent most of
+            its time outside operators in every such step.
+        has_compiled: Whether torch.compile was at work in the latest training step.
     """
 
     def __init__(
@@ -65,6 +72,8 @@ class Session:
         self.steps: list[Step] = []
         self.validation: list[Step] = []
         self.notes: list[str] = []
+        self.stalling_lines: dict[Line, bool] = {}
+        self.has_compiled = False
         self._model = model
         self._max_steps = max_steps
         self._storages = storages
@@ -76,6 +85,7 @@ class Session:
         self._facts: dict[str, Any] = {}
         self._recorder: Recorder | None = None
         self._index = 0
+        self._compiled_in: set[int] = set()
         self._repeats = BuiltSteps() if reuse else None
         self._device: torch.device | None = None
         self._peak_gpu_bytes = 0
@@ -97,7 +107,7 @@ class Session:
         self._index, self._hints, self._on_gpu = index, [], self._may_use_gpu()
         is_live = self._storages is None
         self._device = inspection.accelerator_of(self._model) if is_live else None
-        self._validating = validating
+        self._validating, self.has_compiled = validating, False
         clock.align(spans_of)
         context = Context(
             {id(module): name for name, module in modules.items()},
@@ -191,6 +201,8 @@ class Session:
             "peak_allocated_bytes": self._peak_gpu_bytes or None,
         }
         notes = list(self.notes)
+        if self._compiled_in.intersection(step.index for step in self.steps):
+            notes.append(_COMPILED)
         if self._dropped:
             notes.append(f"Only the last {len(self.steps)} tracked steps are kept.")
         return Trace(
@@ -253,6 +265,9 @@ class Session:
         for event in reader.events:
             context.annotate(event)
         reader.leave_to_loader(recorder.muted_ns)
+        if log is None and not reader.compiled:
+            for line, stalls in stalling_lines(context.lines, reader.events, stretches_ns).items():
+                self.stalling_lines[line] = stalls and self.stalling_lines.get(line, True)
         sightings, allocations = self._inventory.take_sightings(), reader.allocations
         if reader.tensors and not self._on_gpu:
             allocations = inferred_allocations(reader.events, reader.tensors, sightings)
@@ -281,7 +296,7 @@ class Session:
     def _detect(self, reader: Reader, context: Context) -> None:
         self._peak_gpu_bytes = max(self._peak_gpu_bytes, reader.peak_gpu_bytes)
         self._note(_INEXACT_LINES, not context.lines_are_exact)
-        self._note(_COMPILED, reader.compiled and not self._validating)
+        self.has_compiled = reader.compiled and not self._validating
         if self._facts and self._validating:
             return
         with inspection.current_gpu(self._device):
@@ -308,6 +323,9 @@ class Session:
 
     def _keep(self, step: Step) -> None:
         self.steps.append(step)
+        self._compiled_in &= {kept.index for kept in self.steps}
+        if self.has_compiled:
+            self._compiled_in.add(step.index)
         while self._max_steps is not None and (
             len(self.steps) > self._max_steps
             or sum(len(kept.operations) for kept in self.steps[1:]) > MAX_KEPT_OPERATIONS

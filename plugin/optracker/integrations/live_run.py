@@ -11,6 +11,7 @@ from optracker.analysis import Assessment
 from optracker.errors import describe, warn
 from optracker.integrations.publishing import Publisher
 from optracker.loops.follower import LiveFollower
+from optracker.loops.readings import Reading
 from optracker.settings import Settings
 from optracker.signals import deferred
 from optracker.trace import Trace
@@ -37,6 +38,9 @@ class LiveRun:
         self.assessment: Assessment | None = None
         self.problem: str | None = None
         self._publisher: Publisher | None = None
+
+    def note_reading(self, reading: Reading) -> None:
+        """Called on the training thread, at a bounded rate."""
 
     def take_trace(self) -> None:
         """Build the trace of the steps so far."""

@@ -7,13 +7,16 @@ from typing import Any, Protocol
 
 import torch
 
+from optracker.capture.backend import backend_of
 from optracker.capture.observers import Observer
 from optracker.capture.session import Session, profiler_is_running
 from optracker.errors import describe, forgiving
 from optracker.loops.batches import BatchShapes, elements_of, loader_sizes
 from optracker.loops.kept_steps import KeptSteps, Tracked
 from optracker.loops.loader_clock import LoaderClock
+from optracker.loops.memory_watch import MemoryWatch
 from optracker.loops.mix import Mix, level_of
+from optracker.loops.readings import Reading
 from optracker.loops.schedule import StepSchedule
 from optracker.loops.step_clock import StepClock
 from optracker.loops.validation import ValidationTracker
@@ -91,6 +94,7 @@ class LiveFollower:
         settings: Settings,
         observers: Sequence[Observer],
         on_answer: Callable[[], None],
+        on_reading: Callable[[Reading], None],
         first_step: int = 0,
     ) -> None:
         self.is_stopped, self.step_count = False, first_step
@@ -109,6 +113,8 @@ class LiveFollower:
         self._kept = KeptSteps(self.session.steps, self._mix)
         self._validation = ValidationTracker(self.session)
         self._clock, self._loader = StepClock(device), LoaderClock(None, 0.0)
+        self._memory = MemoryWatch(self.session, backend_of(device))
+        self._on_reading = on_reading
         self._loader_sizes: list[int] = []
         self._batch = _Batch.NONE
         self._step: _Step | None = None
@@ -258,7 +264,7 @@ class LiveFollower:
         )
         validation, notes = self._validation.steps(steps[-1]), (*trace.notes, *self._kept.notes())
         trace = replace(trace, records=steps, validation=validation, notes=notes)
-        return self._source.completed(trace, self.step_count)
+        return self._memory.completed(self._source.completed(trace, self.step_count))
 
     def _close_batch(self, may_answer: bool = True) -> None:
         if self._step is not None and self._batch in (_Batch.TRAINED, _Batch.UPDATED):
@@ -285,6 +291,7 @@ class LiveFollower:
             self._next_candidate = self._schedule.next_from(self.step_count)
         if step.tracked is not None:
             self._keep(step.tracked)
+        self._memory.step_ended(self.step_count - 1, step.tracked is not None)
 
     def _choose(self, level: int, leads_step: bool) -> Tracked | None:
         mix, number = self._mix, self.step_count

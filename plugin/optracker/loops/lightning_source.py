@@ -11,6 +11,7 @@ from optracker.jobs.lightning import batches_per_step, validation_facts
 from optracker.jobs.spec import is_kind
 from optracker.loops.follower import LiveFollower
 from optracker.loops.lightning_taps import Taps
+from optracker.loops.readings import Reading
 from optracker.settings import Settings
 from optracker.trace import Trace
 
@@ -36,6 +37,7 @@ class LightningSource:
         settings: Settings,
         observers: Sequence[Observer],
         on_answer: Callable[[], None],
+        on_reading: Callable[[Reading], None],
     ) -> None:
         module, device = trainer.lightning_module, trainer.strategy.root_device
         self._trainer = trainer
@@ -47,7 +49,9 @@ class LightningSource:
         self._batch_idx = self._validation_batches = 0
         self._has_fetched = False
         self._first_update = self._last_update = trainer.global_step
-        self.follower = LiveFollower(self, module, device, settings, observers, on_answer)
+        self.follower = LiveFollower(
+            self, module, device, settings, observers, on_answer, on_reading
+        )
         # Between its scheduled steps torch shows no sign of it, and yet a second one would crash.
         has_profiler = is_kind(trainer.profiler, "PyTorchProfiler")
         self._taps = Taps(trainer, self)

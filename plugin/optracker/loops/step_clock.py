@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from optracker.capture.inspection import synchronize
+from optracker.capture.backend import backend_of
 from optracker.loops.mix import step_weights
 
 _MAX_BATCHES = 2000
@@ -98,7 +98,7 @@ class StepClock:
             event = torch.cuda.Event(enable_timing=True)
             event.record(torch.cuda.current_stream(self._device))
         elif self._device.type != "cpu":
-            synchronize(self._device)
+            backend_of(self._device).synchronize()
         return self._now_s(), event
 
 

@@ -23,6 +23,7 @@ from optracker.errors import describe
 from optracker.jobs import JobSpec, live
 from optracker.loops.discovery import discover, keywords_of_call, running_hugging_face_trainer
 from optracker.loops.follower import LiveFollower
+from optracker.loops.readings import Reading
 from optracker.loops.step_detector import StepDetector, has_weights
 from optracker.settings import Settings
 from optracker.trace import Step, Trace
@@ -45,7 +46,11 @@ class TorchHooksSource:
     """
 
     def __init__(
-        self, settings: Settings, on_answer: Callable[[], None], is_wanted: Callable[[], bool]
+        self,
+        settings: Settings,
+        on_answer: Callable[[], None],
+        on_reading: Callable[[Reading], None],
+        is_wanted: Callable[[], bool],
     ) -> None:
         self.detector, self.rank = StepDetector(), 0
         self.follower: LiveFollower | None = None
@@ -54,6 +59,7 @@ class TorchHooksSource:
             "the script made no such call."
         )
         self._settings, self._on_answer, self._is_wanted = settings, on_answer, is_wanted
+        self._on_reading = on_reading
         self._spec, self._process_id = JobSpec(), os.getpid()
         self._evaluated: Module | None = None  # the model that is being validated
         self._validation_batches = 0
@@ -105,7 +111,14 @@ class TorchHooksSource:
             self.rank = distributed.get_rank() if spec.world_size else 0
             device = self.detector.optimizers[0].param_groups[0]["params"][0].device
             self.follower = LiveFollower(
-                self, found.model, device, self._settings, (), self._on_answer, self.detector.step
+                self,
+                found.model,
+                device,
+                self._settings,
+                (),
+                self._on_answer,
+                self._on_reading,
+                self.detector.step,
             )
             self._tap(self.follower, list(filter(_is_in_an_epoch, found.iterators)))
         except Exception as error:

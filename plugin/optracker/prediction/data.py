@@ -1,4 +1,4 @@
-"""The loader's part in a step: the one time that carries over from the traced machine."""
+"""The loader's part in a step: it carries over from the traced machine."""
 
 from typing import NamedTuple
 

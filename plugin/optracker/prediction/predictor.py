@@ -17,7 +17,9 @@ from optracker.prediction import notes
 from optracker.prediction.anchor.notes import anchored_notes, unanchored_notes, unanchored_spread
 from optracker.prediction.anchor.origin import find_origin
 from optracker.prediction.anchor.scaling import Anchored, anchor_steps, changes_nothing
+from optracker.prediction.bound import bound_by
 from optracker.prediction.data import Crowding, loading
+from optracker.prediction.host_work import HostWork
 from optracker.prediction.libraries import libraries_of
 from optracker.prediction.options import Options
 from optracker.prediction.pipeline import graph_of
@@ -27,7 +29,7 @@ from optracker.prediction.resolving import (
     recorded_options,
     resolve_options,
 )
-from optracker.prediction.result import BoundBy, Memory, Obstacle, Prediction
+from optracker.prediction.result import Memory, Obstacle, Prediction
 from optracker.prediction.simulate.memory import measured_memory, peak_memory
 from optracker.prediction.simulate.modelled import TimedStep, launches, time_graph
 from optracker.prediction.simulate.replay import Task
@@ -110,7 +112,10 @@ class _Predictor:
         self._batches = (
             (options.batch_size or 1) / (recorded.batch_size or 1) * options.accumulation
         )
-        alone = loading(trace.facts, options.data_wait_ms, self._batches / recorded.accumulation)
+        samples_ratio = self._batches / recorded.accumulation
+        batches_ratio = options.accumulation / recorded.accumulation
+        self._work = HostWork.of(trace.facts, batches_ratio, samples_ratio)
+        alone = loading(trace.facts, options.data_wait_ms, samples_ratio)
         workers = (trace.facts.loader_workers or 0) if alone.slowest_ms else 0
         self._crowding = Crowding(workers * options.gpus_per_node, gpu)
         self._loading = alone.crowded(self._crowding.slowdown)
@@ -128,12 +133,15 @@ class _Predictor:
         self._steps = steps = anchored.steps if anchored else steps
 
         totals, run_time_ms = add_up(steps), self._run_time_ms()
-        fed_step_ms = self._run_time_ms("data") if any(self._loading) else run_time_ms
+        loaded_ms = self._run_time_ms("host_work") if self._work.time_ms else run_time_ms
+        fed_step_ms = (
+            self._run_time_ms("data", work=HostWork()) if any(self._loading) else loaded_ms
+        )
         communicates = any(step.replay.transfers for step in steps)
         exposed_ms = run_time_ms - self._run_time_ms("communication") if communicates else 0.0
         computing_ms = totals.device_ms - (anchored.collectives_ms if anchored else 0.0)
         idle_ms = max(run_time_ms - exposed_ms - computing_ms, 0.0)
-        data_wait_ms = max(self._loading.wait_ms, run_time_ms - fed_step_ms)
+        data_wait_ms = max(self._loading.wait_ms, loaded_ms - fed_step_ms)
         times_ms = {"run_time_ms": run_time_ms, "idle_ms": idle_ms, "exposed_ms": exposed_ms}
         log_ratio = self._spread(anchored, totals, **times_ms)
         low_ms, high_ms = range_ms(run_time_ms, log_ratio, *self._by_links_ms(communicates))
@@ -143,6 +151,11 @@ class _Predictor:
         ):  # a slower host may starve a GPU that is busy here
             slowdown = math.exp(host_spread(self._fitted))
             high_ms = max(high_ms, self._run_time_ms(host_slowdown=slowdown))
+        if self._work.most_ms:
+            is_same_host = anchored is not None and anchored.is_repeat
+            below_ms, above_ms = self._by_host_work_ms(run_time_ms, is_same_host)
+            low_ms = max(run_time_ms - math.hypot(run_time_ms - low_ms, below_ms), low_ms / 100)
+            high_ms = run_time_ms + math.hypot(high_ms - run_time_ms, above_ms)
         if anchored and not anchored.host_is_plain:
             # The profiler can slow a host fivefold. The model's host is not slowed.
             host_ms = self._mean([step.replay.host_ms for step in modelled])
@@ -171,11 +184,14 @@ class _Predictor:
             device_time_ms=totals.device_ms,
             host_time_ms=totals.host_ms,
             data_wait_ms=data_wait_ms,
+            host_work_ms=self._work.time_ms,
             communication_ms=self._mean(
                 [sum(t.duration_ms for t in s.replay.transfers) for s in steps]
             ),
             exposed_communication_ms=exposed_ms,
-            bound_by=_bound_by(totals, run_time_ms, data_wait_ms, exposed_ms, idle_ms),
+            bound_by=bound_by(
+                totals, self._work.time_ms, run_time_ms, data_wait_ms, exposed_ms, idle_ms
+            ),
             phase_ms=dict(totals.phase_ms),
             model_flops=sum(totals.product_flops.values()),
             peak_tflops=self._peak_tflops(totals),
@@ -211,7 +227,13 @@ class _Predictor:
             share * each for share, each in zip(step_weights(self._steps), figures, strict=True)
         )
 
-    def _run_time_ms(self, without: Obstacle | None = None, host_slowdown: float = 1) -> float:
+    def _run_time_ms(
+        self,
+        without: Obstacle | None = None,
+        host_slowdown: float = 1,
+        work: HostWork | None = None,
+    ) -> float:
+        work = HostWork() if without == "host_work" else work or self._work
         wait_ms, workers_ms = (0.0, 0.0) if without == "data" else self._loading[:2]
         replays = [step.replay for step in self._steps]
         if without == "syncs":
@@ -221,7 +243,7 @@ class _Predictor:
         elif host_slowdown != 1:
             slowed = partial(_with_slower_host, slowdown=host_slowdown)
             replays = [each.changed(slowed) for each in replays]
-        times_ms = [each.time_ms(wait_ms, without != "communication") for each in replays]
+        times_ms = [work.step_ms(each, wait_ms, without != "communication") for each in replays]
         return max(self._mean(times_ms), workers_ms)
 
     def _by_links_ms(self, communicates: bool) -> Iterator[float]:
@@ -229,8 +251,16 @@ class _Predictor:
         wait_ms, workers_ms, _ = self._loading
         for machine in link_ends(self._machine) if communicates else ():
             if machine != self._machine:
-                times_ms = [s.replay.on_links_of(machine).time_ms(wait_ms) for s in self._steps]
+                replays = (step.replay.on_links_of(machine) for step in self._steps)
+                times_ms = [self._work.step_ms(replay, wait_ms) for replay in replays]
                 yield max(self._mean(times_ms), workers_ms)
+
+    def _by_host_work_ms(self, run_time_ms: float, is_same_host: bool) -> tuple[float, float]:
+        """How much shorter and longer the step may be, since another host has another speed."""
+        work, ratio = self._work, 1.0 if is_same_host else math.exp(host_spread(self._fitted))
+        least_ms = self._run_time_ms(work=work._replace(time_ms=work.least_ms / ratio))
+        most_ms = self._run_time_ms(work=work._replace(time_ms=work.most_ms * ratio))
+        return run_time_ms - least_ms, most_ms - run_time_ms
 
     def _validation_batch_ms(self) -> float | None:
         steps = self._timed(self._gpu, self._options, validation=True)
@@ -276,15 +306,3 @@ class _Predictor:
 
 def _with_slower_host(task: Task, slowdown: float) -> Task:
     return Task(task.host_ms * slowdown, *task[1:])
-
-
-def _bound_by(
-    totals: Totals, run_time_ms: float, data_wait_ms: float, exposed_ms: float, idle_ms: float
-) -> BoundBy:
-    """What keeps the GPU idle, if it idles much; else what fills its time."""
-    if exposed_ms > max(0.3 * run_time_ms, idle_ms):
-        return "communication"
-    is_host_busy = totals.host_ms + data_wait_ms >= 0.9 * run_time_ms
-    if idle_ms >= (0.1 if is_host_busy else 0.2) * run_time_ms:
-        return "data" if data_wait_ms > totals.host_ms else "host"
-    return "compute" if totals.compute_ms >= totals.device_ms / 2 else "bandwidth"

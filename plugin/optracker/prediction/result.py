@@ -10,7 +10,7 @@ from optracker.prediction.options import Options
 from optracker.trace import Argument, Operation
 
 BoundBy = Literal["data", "host", "bandwidth", "compute", "communication"]
-Obstacle = Literal["data", "syncs", "host", "communication"]
+Obstacle = Literal["data", "host_work", "syncs", "host", "communication"]
 
 BLACKLISTED = "(blacklisted)"
 
@@ -88,10 +88,12 @@ class Prediction:
 
     Attributes:
         run_time_ms: The iteration. `low_ms` to `high_ms` is its 80% range.
-        fed_step_ms: The iteration on a GPU that never waits for data.
+        fed_step_ms: The iteration without the wait for data and the host work.
         samples_per_step, tokens_per_step: Over all GPUs. None where the trace does not tell.
         device_time_ms: The sum of its kernels, copies and memsets.
         host_time_ms: What the host needs to launch them, waits aside.
+        host_work_ms: The loggers, callbacks, garbage collection and long stretches of Python, as
+            measured on the traced machine.
         communication_ms: All collectives; `exposed_communication_ms` is what they add to the step.
         phase_ms: Device time by phase.
         model_flops: The FLOPs of matmuls, convolutions, attention and RNNs, without recomputation.
@@ -115,6 +117,7 @@ class Prediction:
     device_time_ms: float
     host_time_ms: float
     data_wait_ms: float
+    host_work_ms: float
     communication_ms: float
     exposed_communication_ms: float
     bound_by: BoundBy

@@ -16,6 +16,7 @@ _MEASURED_FACTS = (
     "batches_seen",
     "peak_allocated_bytes",
 )
+_MEASURED_RECORDS = ("step_parts", "occasional_costs", "ranks")
 
 
 def assessment_json(assessment: Assessment) -> str:
@@ -28,6 +29,7 @@ def assessment_json(assessment: Assessment) -> str:
                 "busy_ms": on_gpu and on_gpu.busy_ms,
                 "idle_ms": on_gpu and on_gpu.idle_ms,
                 **{name: getattr(trace.facts, name) for name in _MEASURED_FACTS},
+                **{name: _records(getattr(trace.facts, name)) for name in _MEASURED_RECORDS},
             },
             "predictions": [
                 figures_of(estimate) | _details(estimate) for estimate in assessment.estimates
@@ -64,11 +66,20 @@ def _dumps(document: dict[str, Any]) -> str:
     return json.dumps(document, indent=2)
 
 
+def _records(value: Any) -> Any:
+    """JSON would write a named tuple as a list."""
+    if hasattr(value, "_asdict"):
+        return {name: _records(field) for name, field in value._asdict().items()}
+    return list(map(_records, value)) if isinstance(value, tuple) else value
+
+
 def _details(estimate: Estimate) -> dict[str, Any]:
     step = estimate.prediction
     return {
         "what_ifs": wording.predicted_what_ifs(step),
         "data_wait_ms": step.data_wait_ms,
+        "host_work_ms": step.host_work_ms,
+        "occasional_ms_per_step": estimate.occasional_ms,
         "device_time_ms": step.device_time_ms,
         "host_time_ms": step.host_time_ms,
         "split_ms": step_split_ms(step),

@@ -13,6 +13,7 @@ from optracker.analysis.assessment import unmodelled_share
 from optracker.analysis.breakdown import step_split_ms
 from optracker.analysis.planning import Plan
 from optracker.devices import Device
+from optracker.prediction.host_work import HostWork
 from optracker.report import measurements, text, wording
 from optracker.report.figures import NONE, as_metrics, figures_of
 from optracker.settings import Settings
@@ -30,6 +31,7 @@ def metrics(assessment: Assessment) -> dict[str, float]:
     figures |= {
         "measured_step_ms": assessment.trace.run_time_ms,
         "measured_data_wait_ms": facts.data_wait_ms,
+        "measured_host_work_ms": HostWork.of(facts).time_ms if facts.step_parts else None,
         "measured_loader_ms": facts.loader_ms,
         "measured_allocated_gib": _gib(facts.peak_allocated_bytes),
         "self_check_step_ms": check.run_time_ms if check else None,

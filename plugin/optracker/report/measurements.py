@@ -2,7 +2,7 @@
 
 from optracker.analysis import Assessment, units
 from optracker.analysis.measured import AchievedRate, Measured
-from optracker.report import wording
+from optracker.report import step_parts, wording
 from optracker.report.figures import NONE
 from optracker.trace import Trace
 
@@ -15,12 +15,14 @@ def sentences(trace: Trace, on_gpu: Measured | None) -> list[str]:
     profiled = ", under the profiler" if trace.facts.plain_step_ms is None else ""
     step_ms = units.figure(trace.run_time_ms)
     found = [f"Measured on {wording.hardware(trace)}: {step_ms} ms per step{profiled}."]
+    found += step_parts.sentences(trace)
     if on_gpu is not None:
         busy, idle = units.figure(on_gpu.busy_ms), units.figure(on_gpu.idle_ms)
         found.append(f"The GPU was busy for {busy} ms and idle for {idle} ms.")
     if peak_bytes := trace.facts.peak_allocated_bytes:
         found.append(f"Its allocator's peak was {units.gib(peak_bytes)} GiB.")
-    return [*found, *filter(None, [loader(trace), mix(trace)])]
+    is_in_split = trace.facts.step_parts and not trace.facts.loader_workers
+    return [*found, *filter(None, [None if is_in_split else loader(trace), mix(trace)])]
 
 
 def loader(trace: Trace) -> str | None:

@@ -86,7 +86,10 @@ def _gpu(estimate: Estimate) -> dict[str, Any]:
 def _remarks(estimate: Estimate) -> Iterator[str]:
     step = estimate.prediction
     if step.fed_step_ms < step.run_time_ms:
-        yield f"A GPU that never waits for the loader takes {units.figure(step.fed_step_ms)} ms."
+        yield (
+            f"Without the wait for data and the host work that were measured, it takes "
+            f"{units.figure(step.fed_step_ms)} ms."
+        )
     if added_ms := estimate.validation_ms:
         yield (
             f"Validation takes {units.figure(step.validation_batch_ms or 0)} ms a batch, which is "

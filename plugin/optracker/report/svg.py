@@ -13,6 +13,7 @@ from optracker.report.figures import UNSUPPORTED, cells_of
 
 COLOURS = {
     "data": "#d98e04",
+    "host_work": "#b5541c",
     "forward": "#2f6fde",
     "backward": "#17a08b",
     "optimizer": "#8a5cd6",
@@ -98,7 +99,7 @@ def _split(gpu: str, split_ms: dict[str, float], y: int) -> list[str]:
         left, line = _MARGIN + column * 110, y + 34 + row * 16
         parts += [
             _box(left, line - 9, 9, 9, COLOURS[part]),
-            _text(left + 13, line, part, _MUTED, 11),
+            _text(left + 13, line, part.replace("_", " "), _MUTED, 11),
         ]
     return parts
 

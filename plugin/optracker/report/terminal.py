@@ -64,7 +64,7 @@ def _gpus(assessment: Assessment) -> list[str]:
     steps = assessment.predictions.values()
     if any(step.run_time_ms > _NOTABLE_WAIT * step.fed_step_ms for step in steps):
         headings.insert(headings.index("bound by"), "fed ms")
-        fed = text.wrapped("Fed: on a GPU that never waits for data (set data_wait_ms=0).")
+        fed = text.wrapped(wording.FED)
     return [
         *text.wrapped(f"Predicted in {wording.scenario(headline.prediction)}:"),
         *figures.table(headings, wording.gpu_rows(assessment)),

@@ -12,6 +12,8 @@ from optracker.report.prices import price_note
 from optracker.trace import Trace
 from optracker.what_ifs import WHAT_IFS
 
+FED = "Fed: without this machine's wait for data, loggers and long Python."
+
 
 def gpu_rows(assessment: Assessment) -> list[dict[str, str]]:
     unsupported = ({"GPU": name, "bound by": UNSUPPORTED} for name in assessment.unsupported)
@@ -55,13 +57,27 @@ def run_scope(estimates: Sequence[Estimate], steps: int | None = None) -> str:
     length = units.counted(steps or first.with_length().steps or 0, "step")
     if first.steps is None:
         length += " as an example (set total_steps)"
-    scope = "without validation, checkpoints and start-up"
-    if validation_ms := first.validation_ms:
-        share = units.percent(validation_ms / (validation_ms + first.prediction.run_time_ms))
-        scope = (
-            f"with validation ({share} of it on {first.name}), without validation's loader, "
-            "checkpoints and start-up"
-        )
+    facts, run = first.trace.facts, first.with_length()
+    per_step_ms = {
+        "validation": first.validation_ms or 0.0,
+        "what comes now and then": first.occasional_ms + first.once_ms / (run.steps or 1),
+    }
+    total_ms = sum(per_step_ms.values()) + first.prediction.run_time_ms
+    counted = [
+        f"{name} ({units.percent(ms / total_ms)} of it on {first.name})"
+        for name, ms in per_step_ms.items()
+        if ms
+    ]
+    seen = [cost.kind for cost in facts.occasional_costs or ()]
+    seen += [part.kind for part in facts.step_parts or ()]
+    missing = [] if first.validation_ms else ["validation"]
+    if first.validation_ms and facts.step_parts is None:
+        missing.append("validation's loader")
+    if "checkpoint" not in seen:
+        missing.append("checkpoints")
+    scope = f"without {units.listed([*missing, 'start-up'])}"
+    if counted:
+        scope = f"with {units.listed(counted)}, {scope}"
     return f"Run: {length}, {scope}. {price_note(estimates)}".rstrip()
 
 

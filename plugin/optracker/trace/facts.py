@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from optracker.trace.timings import OccasionalCost, Rank, StepPart
+
 
 class Parameter(NamedTuple):
     name: str
@@ -50,6 +52,12 @@ class RunFacts:
         planned_steps: Optimizer iterations of the whole run, at `world_size`.
         steps_follow_epochs: Whether epochs set the run's length, so more GPUs mean fewer steps.
         plain_step_ms: An untracked step, with its wait for data.
+        plain_steps: How many were timed. The middle half of those of one size took from
+            `plain_step_low_ms` to `plain_step_high_ms`.
+        step_after_tracking_ms: A plain step on a GPU, after the profiler has run.
+        step_parts: The owners of the measured step's time.
+        occasional_costs: Those that only some steps have, the largest over the run first.
+        ranks: What each process of the job measured.
         data_wait_ms: The loader's work in the training process itself, in a step.
         loader_workers: The processes that load batches alongside training.
         loader_ms, loader_slowest_ms: The least and the most that they can need for a step's
@@ -133,3 +141,10 @@ class RunFacts:
     arguments: Mapping[str, str | bool | int] | None = field(default=None, hash=False)
     sites: Mapping[str, str] | None = field(default=None, hash=False)
     names: Mapping[str, str] | None = field(default=None, hash=False)
+    plain_steps: int | None = None
+    plain_step_low_ms: float | None = None
+    plain_step_high_ms: float | None = None
+    step_after_tracking_ms: float | None = None
+    step_parts: tuple[StepPart, ...] | None = None
+    occasional_costs: tuple[OccasionalCost, ...] | None = None
+    ranks: tuple[Rank, ...] | None = None

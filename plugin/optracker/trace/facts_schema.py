@@ -1,12 +1,34 @@
 """The type and range of each fact in the trace file. An absent fact is None."""
 
+from typing import get_args
+
 from optracker.trace.columns import Lists, Mappings, Nullable, Number, Objects, Plain
 from optracker.trace.facts import DeepSpeed, Optimizer, RunFacts
 from optracker.trace.schema import COUNT, DURATION, FIGURE, FLAG, POSITIVE, TEXT
+from optracker.trace.timings import OccasionalCost, Rank, StepPart, TimeKind
 
 _PROCESSES = Number(int, low=1, high=2**24)
 _OPTIMIZER = Objects(Optimizer, {"name": TEXT, "foreach": Nullable(FLAG), "fused": Nullable(FLAG)})
 _DEEPSPEED = Objects(DeepSpeed, dict.fromkeys(DeepSpeed._fields, COUNT) | {"overlaps": FLAG})
+_OWNER = {
+    "kind": Plain(str, among=get_args(TimeKind)),
+    "name": Nullable(TEXT),
+    "source": Nullable(TEXT),
+}
+_STEP_PART = Objects(StepPart, dict.fromkeys(StepPart._fields, DURATION) | _OWNER)
+_OCCASIONAL_COST = Objects(
+    OccasionalCost,
+    dict.fromkeys(OccasionalCost._fields, DURATION)
+    | {"occurrences": POSITIVE, "follows_epochs": FLAG}
+    | {"every_steps": Nullable(Number(int, float, low=1, high=2**63))}
+    | _OWNER,
+)
+_RANK = Objects(
+    Rank,
+    dict.fromkeys(Rank._fields, Nullable(DURATION))
+    | {"rank": COUNT, "last_step": Nullable(COUNT), "peak_bytes": Nullable(COUNT)}
+    | {"host_work": Nullable(_STEP_PART)},
+)
 FACTS = Objects(
     RunFacts,
     {
@@ -58,5 +80,12 @@ FACTS = Objects(
         "arguments": Nullable(Mappings(Plain(str, bool, int))),
         "sites": Nullable(Mappings(Plain(str))),
         "names": Nullable(Mappings(Plain(str))),
+        "plain_steps": Nullable(COUNT),
+        "plain_step_low_ms": Nullable(DURATION),
+        "plain_step_high_ms": Nullable(DURATION),
+        "step_after_tracking_ms": Nullable(DURATION),
+        "step_parts": Nullable(Lists(_STEP_PART)),
+        "occasional_costs": Nullable(Lists(_OCCASIONAL_COST)),
+        "ranks": Nullable(Lists(_RANK)),
     },
 )

@@ -233,7 +233,8 @@ class _Walk:
         least_ms = least_run_ms = least.step_ms / samples
         # The host also waits for the loader, so fewer launches help, as do more ranks to load.
         if recipe.tensor_parallel >= own.tensor_parallel:
-            own_host_ms = leader.trial.prediction.host_time_ms / own.global_batch(gpus)
+            led = leader.trial.prediction
+            own_host_ms = (led.host_time_ms + led.host_work_ms) / own.global_batch(gpus)
             least_run_ms = max(least_ms, leader.run_ms - own_host_ms + least.host_ms / samples)
         slack = 1 + self._margin
         is_faster = least_ms * slack < leader.fed_ms or least_run_ms * slack < leader.run_ms

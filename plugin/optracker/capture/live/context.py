@@ -77,6 +77,10 @@ class Context:
         packed = len(self._batch_sizes.values) > 1 and now_ns()  # their values set the cost
         return self._modules.values, self._lines.values, self._autocast.values, packed
 
+    @property
+    def lines(self) -> History[Line]:
+        return self._lines
+
     def watch_exceptions(self, watcher: Callable[[BaseException, Line], None]) -> None:
         """Tell `watcher` of each exception that reaches a line of the user's."""
         self._tracer.on_exception = watcher
@@ -181,6 +185,7 @@ class Context:
             ("nn/attention/__init__.py", "sdpa_kernel", self._watch_attention),
             ("_dynamo/eval_frame.py", "__call__ compile_wrapper _fn", self._hide_from_compiler),
             ("autograd/profiler.py", "_prepare_trace _start_trace", self._meet_rival),
+            ("cuda/graphs.py", "capture_begin", self._meet_capture),
         ]
         for file, functions, _ in watched:
             _check_defined(file, functions)
@@ -193,6 +198,10 @@ class Context:
 
     def _meet_rival(self, frame: FrameType) -> None:
         self._give_up("another profiler started during it.")
+
+    def _meet_capture(self, frame: FrameType) -> None:
+        """Stopping the profiler is a sync, which is safe only before the capture has begun."""
+        self._give_up("the script captured a CUDA graph during it.")
 
     def _note_autocast(self) -> None:
         device = self._autocast_device

@@ -18,7 +18,8 @@ from typing import Any
 
 import torch
 
-from optracker.capture.inspection import current_gpu, synchronize
+from optracker.capture.backend import backend_of
+from optracker.capture.inspection import current_gpu
 from optracker.capture.live.gloo import wait_for_collectives
 from optracker.errors import OpTrackerError
 
@@ -89,7 +90,7 @@ class Profiler:
         if self._gpu:
             torch.cuda.synchronize(self._device)
         elif self._device is not None and self._device.type != "cuda":
-            synchronize(self._device)
+            backend_of(self._device).synchronize()
 
     def stop(self) -> Any:
         """Kineto's results. Stopping twice is harmless."""

@@ -40,7 +40,9 @@ class Fit(LiveRun):
         if self.is_open and not self._has_started:
             self._has_started = True
             try:
-                self._source = LightningSource(trainer, self.settings, observers, on_answer)
+                self._source = LightningSource(
+                    trainer, self.settings, observers, on_answer, self.note_reading
+                )
                 self.follower = self._source.follower
             except Exception as error:
                 self.problem = f"tracking could not start ({describe(error)})."

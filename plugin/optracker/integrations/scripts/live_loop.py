@@ -19,7 +19,9 @@ class LiveLoop:
     def __init__(self, settings: Settings, destination: Callable[[], Destination | None]) -> None:
         self._run = LiveRun(settings)
         self._new_publisher = lambda: Publisher(settings, destination())
-        self._source = TorchHooksSource(settings, self._answer, lambda: not factory.has_trainer)
+        self._source = TorchHooksSource(
+            settings, self._answer, self._run.note_reading, lambda: not factory.has_trainer
+        )
         self._is_open = True
 
     def finish(self, status: str) -> bool:

@@ -136,6 +136,10 @@ class Replay:
     def host_ms(self) -> float:
         return sum([self._pieces[piece].host_ms for _, piece in self._order.sequence])
 
+    @property
+    def syncs(self) -> bool:
+        return any(task.syncs for task in self._tasks)
+
     def changed(self, change: Callable[[Task], Task]) -> "Replay":
         return Replay(list(map(change, self._tasks)), self.transfers, self._order)
 

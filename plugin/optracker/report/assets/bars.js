@@ -35,7 +35,7 @@ function stepSplit(gpu) {
   const parts = Object.entries(gpu.split).filter(([, ms]) => ms > 0);
   return [
     stack(parts, stepMs),
-    legend(parts.map(([part, ms]) => [part, part, `${figure(ms)} ms`, percent(ms / stepMs)])),
+    legend(parts.map(([part, ms]) => [part, part.replace("_", " "), `${figure(ms)} ms`, percent(ms / stepMs)])),
     ...gpu.remarks.map((words) => html("p", { class: "remark" }, words)),
   ];
 }
