@@ -10,7 +10,7 @@ from optracker.trace import Step
 
 
 class ValidationTracker:
-    """The sanity check's batch, and a cold first one, stand in until a better one comes."""
+    """The first batch is cold, and stands in until a better one comes."""
 
     def __init__(self, session: Session) -> None:
         self.tracking = False
@@ -20,22 +20,21 @@ class ValidationTracker:
         self._level = self._count = 0
         self._is_stand_in = self._replaces = True
 
-    def arrive(self, batch: Any, is_sanity_check: bool) -> None:
+    def arrive(self, batch: Any, is_sanity_check: bool = False) -> None:
+        if is_sanity_check:  # no profiler may run before the plain steps are timed
+            return
         level, mix, is_cold = level_of(elements_of(batch)), self.mix, not self._count
         self._count += 1
-        if is_sanity_check:
-            wanted = self._count <= 2
-        else:
-            wanted = (
-                self._is_stand_in
-                or mix.matters_for_time(level)
-                or mix.matters_for_memory(level, is_last=False)
-            )
-            mix.see(level)
+        wanted = (
+            self._is_stand_in
+            or mix.matters_for_time(level)
+            or mix.matters_for_memory(level, is_last=False)
+        )
+        mix.see(level)
         if not wanted or self._session.active or profiler_is_running():
             return
         self._level, self._replaces = level, self._is_stand_in
-        self._is_stand_in = is_sanity_check or is_cold
+        self._is_stand_in = is_cold
         if not self._is_stand_in:
             mix.note_tracked(level, leads_step=True)
         self._session.start(self._count - 1, validating=True)
@@ -52,7 +51,7 @@ class ValidationTracker:
                 del self._levels[position], self._session.validation[position]
 
     def steps(self, training: Step) -> tuple[Step, ...]:
-        """Weighted. The sanity check came before the optimizer had state, so it gets that."""
+        """Weighted. A batch that came before the optimizer was known gets its state."""
         state = tuple(
             storage._replace(allocated_us=None, producer=None)
             for storage in training.storages
