@@ -15,13 +15,12 @@ from optracker.capture.inventory import Inventory
 from optracker.capture.live.context import Context
 from optracker.capture.live.kineto_device import device_activity, is_hosts, without_repeated_syncs
 from optracker.capture.live.lifetimes import inferred_allocations
-from optracker.capture.live.lines import Line
 from optracker.capture.live.mps import split_whole_kernels
 from optracker.capture.live.profiler import Profiler, profiler_is_running, spans_of
 from optracker.capture.live.reader import Reader
 from optracker.capture.live.recorder import Recorder, StorageLog
 from optracker.capture.live.retiming import BuiltSteps, Outline, without_pauses
-from optracker.capture.live.stalls import stalling_lines
+from optracker.capture.live.stalls import LineUses
 from optracker.capture.observers import Observer, ObserverStack
 from optracker.errors import OpTrackerError, warn
 from optracker.trace import Listing, Phase, RunFacts, Step, Trace
@@ -52,8 +51,7 @@ class Session:
             so its scalar arguments, from that. It is several times as fast as building it.
 
     Attributes:
-        stalling_lines: For each of the user's lines that a live step ran, whether it spent most of
-            its time outside operators in every such step.
+        line_uses: What each of the user's lines did with its time in the live steps.
         has_compiled: Whether torch.compile was at work in the latest training step.
     """
 
@@ -72,7 +70,7 @@ class Session:
         self.steps: list[Step] = []
         self.validation: list[Step] = []
         self.notes: list[str] = []
-        self.stalling_lines: dict[Line, bool] = {}
+        self.line_uses = LineUses()
         self.has_compiled = False
         self._model = model
         self._max_steps = max_steps
@@ -266,8 +264,7 @@ class Session:
             context.annotate(event)
         reader.leave_to_loader(recorder.muted_ns)
         if log is None and not reader.compiled:
-            for line, stalls in stalling_lines(context.lines, reader.events, stretches_ns).items():
-                self.stalling_lines[line] = stalls and self.stalling_lines.get(line, True)
+            self.line_uses.learn(context.lines, reader.events, stretches_ns)
         sightings, allocations = self._inventory.take_sightings(), reader.allocations
         if reader.tensors and not self._on_gpu:
             allocations = inferred_allocations(reader.events, reader.tensors, sightings)

@@ -1,8 +1,9 @@
-"""Which of the user's lines spend their time outside operators, by a tracked step."""
+"""Which of the user's lines spend their time outside operators, by the tracked steps."""
 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
 from itertools import accumulate
 
 from optracker.capture.events import Event
@@ -12,20 +13,39 @@ from optracker.trace.calls import only_delegates
 _LONG_NS = 500_000  # Ordinary Python reaches its next operator sooner, also under the profiler.
 
 
-def stalling_lines(
-    lines: History[Line], events: Iterable[Event], stretches_ns: Sequence[tuple[int, int]]
-) -> dict[Line, bool]:
-    """For each line that ran, whether it spent most of its time in long gaps between operators."""
-    start_ns, end_ns = stretches_ns[0][0], stretches_ns[-1][1]
+class LineUse(IntEnum):
+    """What a line does with its time. Of several steps, the highest counts."""
+
+    STALLS = 0  # It spends most of it in long gaps between operators.
+    QUICK = 1
+    OPERATORS = 2
+
+
+class LineUses(dict[Line, LineUse]):
+    def learn(
+        self, lines: History[Line], events: Iterable[Event], stretches_ns: Sequence[tuple[int, int]]
+    ) -> None:
+        spans_ns = sorted(_operator_spans(events))
+        with_operators = {lines.at((first_ns + last_ns) // 2) for first_ns, last_ns in spans_ns}
+        balances_ns = _balances_ns(lines, spans_ns, stretches_ns[0][0], stretches_ns[-1][1])
+        for line, balance_ns in balances_ns.items():
+            use = LineUse.OPERATORS if line in with_operators else LineUse.QUICK
+            use = LineUse.STALLS if balance_ns > 0 else use
+            self[line] = max(use, self.get(line, use))
+
+
+def _balances_ns(
+    lines: History[Line], spans_ns: list[tuple[int, int]], start_ns: int, end_ns: int
+) -> Counter[Line]:
+    """Each line's time in long gaps between the spans, less its other time."""
     starts_ns, lengths_ns, reached_ns = [start_ns], [0], start_ns
-    for first_ns, last_ns in (*sorted(_operator_spans(events)), (end_ns, end_ns)):
+    for first_ns, last_ns in (*spans_ns, (end_ns, end_ns)):
         if first_ns - reached_ns >= _LONG_NS:
             starts_ns.append(reached_ns)
             lengths_ns.append(first_ns - reached_ns)
         reached_ns = max(reached_ns, last_ns)
     totals_ns = list(accumulate(lengths_ns, initial=0))
 
-    # A line's balance is its time in gaps, less its other time.
     balances_ns: Counter[Line] = Counter()
     later_ns = 2 * totals_ns[-1] - end_ns
     for line, time_ns in zip(reversed(lines.values), reversed(lines.times_ns), strict=True):
@@ -34,7 +54,7 @@ def stalling_lines(
         now_ns = 2 * (totals_ns[at] + min(time_ns - starts_ns[at], lengths_ns[at])) - time_ns
         balances_ns[line] += later_ns - now_ns
         later_ns = now_ns
-    return {line: balance_ns > 0 for line, balance_ns in balances_ns.items()}
+    return balances_ns
 
 
 def _operator_spans(events: Iterable[Event]) -> Iterator[tuple[int, int]]:
