@@ -2,7 +2,7 @@
 
 from optracker.analysis import Assessment, units
 from optracker.analysis.measured import AchievedRate, Measured
-from optracker.report import step_parts, wording
+from optracker.report import ranks, step_parts, wording
 from optracker.report.figures import NONE
 from optracker.trace import Trace
 
@@ -22,7 +22,8 @@ def sentences(trace: Trace, on_gpu: Measured | None) -> list[str]:
     if peak_bytes := trace.facts.peak_allocated_bytes:
         found.append(f"Its allocator's peak was {units.gib(peak_bytes)} GiB.")
     is_in_split = trace.facts.step_parts and not trace.facts.loader_workers
-    return [*found, *filter(None, [None if is_in_split else loader(trace), mix(trace)])]
+    found += filter(None, [None if is_in_split else loader(trace), mix(trace)])
+    return [*found, *ranks.sentences(trace)]
 
 
 def loader(trace: Trace) -> str | None:

@@ -11,7 +11,7 @@ from optracker.analysis import Assessment, units
 from optracker.analysis.assessment import unmodelled_share
 from optracker.analysis.rows import Row
 from optracker.prediction import Prediction
-from optracker.report import measurements, step_parts, text, wording
+from optracker.report import measurements, ranks, step_parts, text, wording
 from optracker.report.figures import cells_of
 from optracker.report.page_data import page_data
 from optracker.report.page_plan import page_plan
@@ -47,6 +47,7 @@ def report_html(assessment: Assessment, file_name: str | None = None) -> str:
         loader=measurements.loader(trace),
         parts_header=step_parts.HEADER,
         parts_rows=step_parts.rows(trace),
+        ranks_table=ranks.table(trace),
         mix=measurements.mix(trace),
         mix_rows=_mix_rows(trace),
         measured=[*measurements.sentences(trace, assessment.measured), *check, *trace.notes],
