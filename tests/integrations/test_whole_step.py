@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from dataclasses import replace
 
 import pytest
 import pytorch_lightning as pl
@@ -110,13 +111,14 @@ def test_the_first_answer_foresees_the_runs_validation(schedule):
     facts = early[0].facts
     assert facts.validation_batches_per_step * facts.planned_steps == pytest.approx(model.validated)
 
-    run = assess(early[0], Settings(targets=[])).headline
+    trace = replace(callback.trace, facts=replace(facts, occasional_costs=None))
+    run = assess(trace, Settings(targets=[])).headline
     step = run.prediction
     total_ms = facts.planned_steps * step.run_time_ms + model.validated * step.validation_batch_ms
     assert run.hours * 3.6e6 == pytest.approx(total_ms)
 
     # Twice the batch halves an epoch's steps, and leaves its validations as they are.
-    larger = assess(early[0], Settings(targets=[], batch_size=8)).headline
+    larger = assess(trace, Settings(targets=[], batch_size=8)).headline
     ratio = 2 if facts.validation_follows_epochs else 1
     assert larger.validation_ms == pytest.approx(ratio * run.validation_ms)
 
@@ -125,7 +127,10 @@ def test_validation_counts_towards_memory_with_the_optimizers_state():
     def wide():
         return loader(1, batch_size=100_000)
 
-    fit([callback := silent()], Validated, validation=wide, max_steps=8)  # only the sanity check's
+    fit([callback := silent()], Validated, validation=wide, max_steps=8)  # only the sanity check
+    assert predict(callback.trace, "L4").fits is None
+
+    fit([callback := silent()], Validated, validation=wide)
     memory = predict(callback.trace, "L4").memory
     assert memory.activations_bytes > 100_000 * 12 * 4
     assert memory.optimizer_bytes >= 2 * 4 * sum(p.numel() for p in Net().parameters())
@@ -134,4 +139,4 @@ def test_validation_counts_towards_memory_with_the_optimizers_state():
 def test_validation_that_has_not_been_seen_is_named():
     job = {"validation": lambda: loader(1), "max_steps": 8, "num_sanity_val_steps": 0}
     fit([callback := silent()], Validated, **job)
-    assert "Validation has not run yet, so its time is left out." in callback.trace.notes
+    assert any(note.startswith("Validation has not run yet") for note in callback.trace.notes)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from optracker.capture.backend import backend_of
 from optracker.loops.mix import level_of
 from optracker.loops.step_clock import StepClock
 
@@ -10,7 +11,12 @@ class Run:
 
     def __init__(self, device="cpu"):
         self.now_ms = 0.0
-        self.clock = StepClock(torch.device(device), lambda: self.now_ms / 1000)
+        backend = backend_of(torch.device(device))
+        backend.now_s = lambda: self.now_ms / 1000
+        self.clock = StepClock(backend)
+
+    def step_ms(self, seen=()):
+        return self.clock.facts(dict(seen)).get("plain_step_ms")
 
     def step(self, *batches, size=1):
         """Each batch is a wait and some work. Whether the step was timed."""
@@ -31,7 +37,7 @@ def test_an_outlier_does_not_count_but_a_burst_of_waiting_does():
     run = Run()
     for batch in [(500, 10), (0, 10), (0, 300), (0, 10), (40, 10)]:
         run.step(batch)
-    assert run.clock.step_ms({}) == pytest.approx(20)
+    assert run.step_ms() == pytest.approx(20)
 
 
 def test_a_step_is_a_whole_cycle_and_validation_is_no_wait():
@@ -39,17 +45,16 @@ def test_a_step_is_a_whole_cycle_and_validation_is_no_wait():
     for _ in range(3):
         run.step((2, 10), (None, 15))
     run.step((2, 15))  # the shorter cycle at an epoch's end
-    assert run.clock.step_ms({}) == pytest.approx(29)
+    assert run.step_ms() == pytest.approx(29)
 
 
-def test_after_tracking_only_new_sizes_are_timed_and_the_time_is_that_of_the_mix():
+def test_later_only_new_sizes_are_timed_and_the_time_is_that_of_the_mix():
     run = Run()
-    assert run.clock.step_ms({}) is None
+    assert run.step_ms() is None
     assert [run.step((0, 10), size=100) for _ in range(51)] == [True] * 50 + [False]
-    run.clock.has_tracked = True
     assert [run.step((0, 40), size=400) for _ in range(4)] == [True] * 3 + [False]
     seen = {level_of(100): 2, level_of(200): 1, level_of(400): 1}
-    assert run.clock.step_ms(seen) == pytest.approx((10 + 10 + 20 + 40) / 4, rel=0.01)
+    assert run.step_ms(seen) == pytest.approx((10 + 10 + 20 + 40) / 4, rel=0.01)
 
 
 def test_a_macs_queued_work_is_waited_for(monkeypatch):
@@ -64,4 +69,4 @@ def test_a_macs_queued_work_is_waited_for(monkeypatch):
     queued_ms.append(30)
     run.clock.end_batch()
     run.clock.end_step(0)
-    assert run.clock.step_ms({}) == pytest.approx(30)
+    assert run.step_ms() == pytest.approx(30)

@@ -21,6 +21,8 @@ _ACCELERATOR_ARGUMENTS = """
     mixed_precision deepspeed_plugin fsdp_plugin parallelism_config dynamo_plugin
     megatron_lm_plugin torch_tp_plugin
 """
+# Its replicas run on threads of their own, which the profiler does not follow.
+_DATA_PARALLEL = JobSpec(unmodelled=("DataParallel, whose forward pass is not traced",))
 
 
 def of_lightning(trainer: Any, updates_per_step: float) -> JobSpec:
@@ -61,6 +63,8 @@ def of_process(wrappers: Iterable[Module], hugging_face_trainer: Any = None) -> 
             spec |= lightning.from_package(strategy)
         elif is_kind(wrapper, "DeepSpeedEngine"):
             spec |= from_deepspeed(wrapper.config)
+        elif _is_data_parallel(wrapper):
+            spec |= _DATA_PARALLEL
         elif is_kind(wrapper, "DistributedDataParallel"):
             spec |= DDP.left_in(wrapper, "DistributedDataParallel")
             spec |= from_ddp({"gradient_as_bucket_view": wrapper.gradient_as_bucket_view})
@@ -74,6 +78,8 @@ def of_model(model: Module, is_distributed: bool) -> JobSpec:
     syncs = is_distributed and any(is_kind(m, "SyncBatchNorm") for m in modules.values())
     spec = lightning.TRAINER.left_of({"sync_batchnorm": syncs}) | of_switches()
     spec |= transformers.from_models(model) | _of_script()
+    if any(map(_is_data_parallel, modules.values())):
+        spec |= _DATA_PARALLEL
     first = {name: m for name, m in modules.items() if is_kind(m, "FullyShardedDataParallel")}
     second = {name: m for name, m in modules.items() if is_kind(m, "FSDPModule")}
     if first and not is_kind(model, "LightningModule"):  # whose strategy has said it already
@@ -97,6 +103,10 @@ def of_switches() -> JobSpec:
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     switches = {"deterministic": is_deterministic, "detect_anomaly": torch.is_anomaly_enabled()}
     return lightning.TRAINER.left_of(switches)
+
+
+def _is_data_parallel(module: Module) -> bool:
+    return isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1
 
 
 def _of_script() -> JobSpec:

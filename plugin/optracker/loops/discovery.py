@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.amp import GradScaler
 from torch.nn import Module, ModuleDict
 
 from optracker.capture.live.lines import frames
@@ -26,12 +27,14 @@ class Found(NamedTuple):
     model: Module
     wrappers: list[Module]
     iterators: list[Any]
+    scalers: list[GradScaler]
 
 
 def discover(optimizers: Iterable[torch.optim.Optimizer]) -> Found:
     weights = (w for o in optimizers for group in o.param_groups for w in group["params"])
     devices = {weight.device for weight in weights}
-    kinds = Module, torch.utils.data.dataloader._BaseDataLoaderIter
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    kinds = Module, iterator, GradScaler
     gc.collect()
     objects = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
     modules = [item for item in objects if isinstance(item, Module) and "_modules" in vars(item)]
@@ -41,7 +44,8 @@ def discover(optimizers: Iterable[torch.optim.Optimizer]) -> Found:
     return Found(
         _joined({id(chain[-1]): chain[-1] for chain in chains}),
         [module for chain in chains for module in chain],
-        [item for item in objects if not isinstance(item, Module)],
+        [item for item in objects if isinstance(item, iterator)],
+        [item for item in objects if isinstance(item, GradScaler)],
     )
 
 

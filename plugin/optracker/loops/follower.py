@@ -1,9 +1,12 @@
 """The one live follower: it finds a loop's steps, times the plain ones and tracks the chosen."""
 
+import math
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -12,41 +15,23 @@ from optracker.capture.observers import Observer
 from optracker.capture.session import Session, profiler_is_running
 from optracker.errors import describe, forgiving
 from optracker.loops.batches import BatchShapes, elements_of, loader_sizes
+from optracker.loops.changes import ChangeWatch
 from optracker.loops.kept_steps import KeptSteps, Tracked
+from optracker.loops.ledger.occasional import BEFORE_THE_RUN
 from optracker.loops.loader_clock import LoaderClock
 from optracker.loops.memory_watch import MemoryWatch
 from optracker.loops.mix import Mix, level_of
+from optracker.loops.plain_steps import PlainSteps
 from optracker.loops.readings import Reading
-from optracker.loops.schedule import StepSchedule
-from optracker.loops.step_clock import StepClock
+from optracker.loops.rounds import Rounds
+from optracker.loops.schedule import DEFAULT_STEPS, StepSchedule
+from optracker.loops.source import Source
 from optracker.loops.validation import ValidationTracker
 from optracker.settings import Settings
 from optracker.signals import deferred
 from optracker.trace import Trace
 
-
-class Source(Protocol):
-    """What a follower may ask of the source of its events."""
-
-    def optimizers(self) -> Sequence[torch.optim.Optimizer]: ...
-
-    def batches_per_step(self) -> int:
-        """How many batches arrive in a whole step."""
-
-    def is_last_batch(self) -> bool:
-        """Whether the batch that has just arrived is known to end its epoch."""
-
-    def may_end_after(self, step: int) -> bool:
-        """Whether the run may end with this step, which is about to begin."""
-
-    def set_tracking(self, is_tracking: bool) -> None:
-        """Told when the profiler starts and stops, for hooks that an untracked step can spare."""
-
-    def completed(self, trace: Trace, step_count: int) -> Trace:
-        """The trace with the facts and notes that only the source knows."""
-
-    def remove(self) -> None:
-        """Remove every hook. No more events are wanted."""
+_REFRESH_S, _REFRESH_RATIO = 60.0, 4
 
 
 class _Batch(Enum):
@@ -66,19 +51,23 @@ class _Step:
         is_steady: False for one that stands for no other. It is neither timed nor tracked.
         elements: The count of the numbers in its batches so far.
         tracked: Its batches, if it is being tracked.
+        skipped: How many iterations without an update it holds, besides its own.
     """
 
     is_steady: bool
     elements: int = 0
     tracked: Tracked | None = None
+    skipped: int = 0
 
 
 class LiveFollower:
     """Send each event through `tell`, so that no fault of ours reaches the loop.
 
     Args:
-        on_answer: Called between two steps, once, when enough is tracked for a first answer.
+        on_answer: Called between two steps, when enough is tracked for a first answer. It is
+            called again when the work has changed, and ever more rarely in a long run.
         first_step: The number of the first step that the source reports.
+        started_s: The wall-clock time at which the run began.
 
     Attributes:
         is_stopped: Whether tracking has ended.
@@ -96,12 +85,16 @@ class LiveFollower:
         on_answer: Callable[[], None],
         on_reading: Callable[[Reading], None],
         first_step: int = 0,
+        started_s: float = 0.0,
     ) -> None:
         self.is_stopped, self.step_count = False, first_step
         self.problem: str | None = None
         self._source = source
-        self._on_answer: Callable[[], None] | None = on_answer
+        self._on_answer, self._total_steps = on_answer, settings.total_steps
         self._schedule = schedule = StepSchedule(settings)
+        if first_step > 1:
+            schedule.delay(1, first_step - 1)
+        self.backend = backend_of(device)
         self.session = Session(
             model,
             listing=settings.listing,
@@ -112,15 +105,20 @@ class LiveFollower:
         self._mix = Mix()
         self._kept = KeptSteps(self.session.steps, self._mix)
         self._validation = ValidationTracker(self.session)
-        self._clock, self._loader = StepClock(device), LoaderClock(None, 0.0)
-        self._memory = MemoryWatch(self.session, backend_of(device))
-        self._on_reading = on_reading
+        self._loader = LoaderClock(None, 0.0)
+        self._memory = MemoryWatch(self.session, self.backend)
+        changes, uses = ChangeWatch(source.optimizers), self.session.line_uses
+        self._plain = PlainSteps(self.backend, uses, changes, on_reading, started_s)
+        self._clock, self._ledger = self._plain.clock, self._plain.ledger
+        self._rounds = Rounds(schedule, self._kept, self._plain)
+        self._began_s, self._refresh_s = time.monotonic(), _REFRESH_S
         self._loader_sizes: list[int] = []
         self._batch = _Batch.NONE
         self._step: _Step | None = None
         self._next_candidate = schedule.next_from(first_step)
         self._is_answer_due = False
         self._was_displaced = False  # the session stepped aside, and has warned
+        self._has_met_capture = False
 
     @property
     def is_tracking(self) -> bool:
@@ -137,10 +135,21 @@ class LiveFollower:
         """Whether a training batch has arrived, and has not been trained yet."""
         return self._batch is _Batch.ARRIVED
 
+    @property
+    def largest_elements(self) -> float:
+        """The count of the numbers in the largest training batch so far."""
+        return math.exp(max(self._mix.batches, default=0) / 100)
+
     def tell(self, event: Callable[..., None], *arguments: Any) -> None:
+        """An event during the capture of a CUDA graph is dropped: it could lead to a sync."""
         if not self.is_stopped:
             try:
-                event(*arguments)
+                if self.backend.is_capturing():
+                    self._has_met_capture = True
+                    self._clock.drop_step()
+                    self._ledger.drop()
+                else:
+                    event(*arguments)
             except Exception as error:
                 self.fail(error)
 
@@ -150,6 +159,7 @@ class LiveFollower:
 
     def give_up(self, problem: str | None = None) -> None:
         self.is_stopped, self.problem = True, self.problem or problem
+        self._ledger.sampler.close()
         self._source.remove()
         self.step_dropped()
 
@@ -158,6 +168,9 @@ class LiveFollower:
     def loader_started(self, loaders: Any, started_s: float) -> None:
         self._loader = LoaderClock(loaders, started_s)
         self._loader_sizes = list(loader_sizes(loaders))
+        if not self.step_count:
+            self._ledger.counts_first_start = self._loader.restarts_workers
+            self._ledger.begin(BEFORE_THE_RUN)
 
     def fetch_started(self, ends_batch: bool = True) -> None:
         was_tracking = self.is_tracking
@@ -177,9 +190,15 @@ class LiveFollower:
         self._step, self._batch = step, _Batch.ARRIVED
         self._loader.note_batch()
         is_worth_a_look = self.step_count >= self._next_candidate or level not in self._mix.settled
+        tracked = None
         if step.tracked is not None:
             self.session.resume()
-        elif is_worth_a_look and is_steady and (tracked := self._choose(level, leads_step)):
+        elif is_worth_a_look and is_steady:
+            tracked = self._choose(level, leads_step)
+        self._ledger.sampler.is_validating = False
+        if leads_step:  # step 0 warms up
+            self._plain.begin_step(self.step_count, level, is_steady and self.step_count > 0)
+        if tracked is not None:
             self._start_tracking(step, tracked)
         self._mix.see(level)
         step.elements += elements
@@ -189,27 +208,31 @@ class LiveFollower:
             self._mix.note_tracked(level, leads_step)
             self.session.note_batch(batch)
             self.session.hint("other")
-            return
-        if leads_step and is_steady and self.step_count:  # step 0 warms up
-            self._clock.start_step(level)
-        if self._clock.timing:
+        elif self._clock.timing:
             self._clock.start_batch()
 
-    def batch_trained(self, ends_step: bool) -> None:
-        """`ends_step` if the weights were updated with it."""
-        if self._batch is _Batch.ARRIVED:
+    def batch_trained(self, ends_step: bool, skipped: int = 0) -> None:
+        """`ends_step` if the weights were updated with it, after so many `skipped` updates."""
+        if self._step is not None and self._batch is _Batch.ARRIVED:
+            self._step.skipped = skipped
             self._batch = _Batch.UPDATED if ends_step else _Batch.TRAINED
 
-    def validation_batch_arrived(self, batch: Any, is_sanity_check: bool = False) -> None:
+    def validation_batch_arrived(self, batch: Any) -> None:
         self.validation_batch_ended()
-        self._validation.arrive(batch, is_sanity_check)
+        self._ledger.sampler.is_validating = True
+        # No profiler may run before the first plain steps have been timed.
+        if self.session.steps or self.step_count >= DEFAULT_STEPS[0]:
+            self._validation.arrive(batch)
         if self._validation.tracking:
+            self._ledger.pause()
+            self._clock.has_profiled = True
             self._source.set_tracking(True)
 
     def validation_batch_ended(self) -> None:
         if self._validation.tracking:
             self._source.set_tracking(False)
             self._validation.end_batch()
+            self._ledger.resume()
 
     def interrupted(self) -> None:
         """Validation or a new epoch begins. A batch that is still open was skipped."""
@@ -225,6 +248,7 @@ class LiveFollower:
     def epoch_ended(self) -> None:
         self.interrupted()
         self._loader.end_epoch()
+        self._ledger.ends_epoch = True
 
     def loader_ended(self) -> None:
         """The loader has run out. Unlike `epoch_ended`, this may come in the middle of a step."""
@@ -236,6 +260,7 @@ class LiveFollower:
         self._batch, self._step, self._validation.tracking = _Batch.NONE, None, False
         self._source.set_tracking(False)
         self._clock.drop_step()
+        self._ledger.drop()
         self.session.discard()
 
     # The results.
@@ -243,6 +268,7 @@ class LiveFollower:
     def finish(self) -> Trace | None:
         try:
             self.tell(self._close_batch, False)
+            self.tell(self._plain.finish)
         finally:
             self.give_up()
         is_counted = self.problem is None and not self._was_displaced
@@ -254,17 +280,31 @@ class LiveFollower:
         return self.trace()
 
     def trace(self) -> Trace:
-        steps, accumulation = self._kept.weighted(), self._kept.accumulation()
+        seen, accumulation = self._expected_steps(), self._kept.accumulation()
+        steps = self._kept.weighted(seen)
         trace = self.session.trace(
-            batch_size=self._kept.batch_size(),
+            batch_size=self._kept.batch_size(seen),
             accumulation=accumulation,
             batches_seen=self._mix.batches.total() if self._mix.varies else None,
-            plain_step_ms=self._clock.step_ms(self._mix.steps),
+            **self._plain.facts(seen, self._source.steps_per_epoch()),
             **self._loader.facts(accumulation * self._loader.fetches_per_batch),
         )
-        validation, notes = self._validation.steps(steps[-1]), (*trace.notes, *self._kept.notes())
-        trace = replace(trace, records=steps, validation=validation, notes=notes)
+        notes = [*self._rounds.notes(), *self._plain.notes(), *trace.notes, *self._kept.notes()]
+        if seen is not self._mix.steps:
+            notes.append("The rest of the run is taken to have batches of the latest size.")
+        if self._has_met_capture:
+            notes.append("The script captures CUDA graphs. Only its steps outside them are seen.")
+        validation = self._validation.steps(steps[-1])
+        trace = replace(trace, records=steps, validation=validation, notes=tuple(notes))
         return self._memory.completed(self._source.completed(trace, self.step_count))
+
+    def _expected_steps(self) -> Counter[int]:
+        """The steps of the run by level: those seen and, after a change of size, those to come."""
+        if (level := self._plain.changes.lasting_level) is not None:
+            total = self._total_steps or self._source.planned_steps(self.step_count) or 0
+            if total > self.step_count:
+                return self._mix.steps + Counter({level: total - self.step_count})
+        return self._mix.steps
 
     def _close_batch(self, may_answer: bool = True) -> None:
         if self._step is not None and self._batch in (_Batch.TRAINED, _Batch.UPDATED):
@@ -275,29 +315,51 @@ class LiveFollower:
                 self._close_step(self._step)
             elif self.is_tracking:
                 self.session.mute()
-        if self._is_answer_due and may_answer and self._step is None and self._on_answer:
-            on_answer, self._on_answer, self._is_answer_due = self._on_answer, None, False
-            on_answer()
-            self._clock.interrupt()
+        if self._is_answer_due and may_answer and self._step is None:
+            self._answer()
+
+    def _answer(self) -> None:
+        self._is_answer_due = False
+        self._ledger.pause()
+        facts = self.trace().facts
+        samples = facts.batch_size and facts.batch_size * (facts.accumulation or 1)
+        self._plain.readings.samples_per_step = samples
+        self._plain.readings.tell()
+        self._on_answer()
+        self._clock.interrupt()
+        self._ledger.resume()
 
     def _close_step(self, step: _Step) -> None:
-        level = level_of(step.elements)
+        level, number, plain = level_of(step.elements), self.step_count, self._plain
         self._mix.steps[level] += 1
-        if self._clock.timing:
-            self._clock.end_step(level)
+        plain.end_step(number, level, is_steady=not step.skipped)
         self._step = None
-        self.step_count += 1
-        if self.step_count > self._next_candidate and step.is_steady:
-            self._next_candidate = self._schedule.next_from(self.step_count)
+        self.step_count += 1 + step.skipped
+        if step.skipped:
+            self._schedule.delay(number + 1, step.skipped)
         if step.tracked is not None:
+            step.tracked.was_skipped = step.skipped > 0
             self._keep(step.tracked)
-        self._memory.step_ended(self.step_count - 1, step.tracked is not None)
+            self._ledger.resume()
+        elif self.step_count > self._next_candidate and step.is_steady:
+            self._next_candidate = self._schedule.next_from(self.step_count)
+        self._memory.step_ended(number, step.tracked is not None)
+        if plain.change is not None:
+            change, plain.change = plain.change, None
+            self._is_answer_due |= self._rounds.meet(change, self.step_count)
+            if self._schedule.is_default:
+                self._next_candidate = self._schedule.next_from(self.step_count)
+        if not self._rounds.awaits_answer:
+            elapsed_s = time.monotonic() - self._began_s
+            if plain.is_slowed or elapsed_s > self._refresh_s:
+                self._is_answer_due, plain.is_slowed = True, False
+                self._refresh_s = max(self._refresh_s, elapsed_s * _REFRESH_RATIO)
 
     def _choose(self, level: int, leads_step: bool) -> Tracked | None:
         mix, number = self._mix, self.step_count
         is_candidate = leads_step and number >= self._next_candidate
         if is_candidate and not self._schedule.only_if_last(number):
-            return Tracked()
+            return Tracked(is_scheduled=True)
         if not self._schedule.is_default:
             mix.settled.add(level)
         elif (leads_step and mix.matters_for_time(level)) or mix.matters_for_memory(
@@ -313,7 +375,8 @@ class LiveFollower:
             self.problem = "another profiler was running, and torch runs one at a time."
             return
         self._clock.drop_step()
-        self._clock.has_tracked |= not self._schedule.only_if_last(self.step_count)
+        self._clock.has_profiled = True
+        self._ledger.pause()
         tracked.full_cycle = self._source.batches_per_step()  # a callback may change it
         self.session.note_optimizers(self._source.optimizers())
         step.tracked = tracked
@@ -327,7 +390,14 @@ class LiveFollower:
             self._was_displaced = True
             self.give_up()
             return
-        self._kept.add(step.index, tracked, thin_out=self._schedule.is_default)
-        self._is_answer_due = self._on_answer is not None and self._schedule.answers_after(
-            step.index, len(self.session.steps), self._next_candidate
-        )
+        schedule, rounds = self._schedule, self._rounds
+        tracked.was_skipped |= self._source.skipped_update(step)
+        rounds.keep(step, tracked, self.session.has_compiled, self.step_count)
+        if self.step_count > self._next_candidate or not schedule.open_ended:
+            self._next_candidate = schedule.next_from(self.step_count)
+        if rounds.awaits_answer and self._kept.has_steady:
+            kept = len(self.session.steps)
+            self._is_answer_due = schedule.answers_after(step.index, kept, self._next_candidate)
+            rounds.awaits_answer = not self._is_answer_due
+            elapsed_s = time.monotonic() - self._began_s
+            self._refresh_s = max(self._refresh_s, elapsed_s * _REFRESH_RATIO)

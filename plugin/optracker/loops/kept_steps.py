@@ -1,8 +1,11 @@
 """The tracked steps of a fit: their weights in the mix of batches, and what to say of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 from optracker.loops.batches import BatchShapes
+from optracker.loops.changes import differences
 from optracker.loops.mix import Mix, level_of, redundant, step_weights
 from optracker.trace import Step
 
@@ -16,12 +19,16 @@ class Tracked:
     Attributes:
         is_whole: False if tracking began with a large batch in the middle of the cycle. Such a
             step shows the memory, and has no weight.
-        is_stand_in: It is tracked only in case that the fit stops after it.
+        is_stand_in: It is kept only in case that no better one follows.
+        is_scheduled: It was chosen by its number, and not for its size.
+        was_skipped: Its update was skipped after an overflow.
         full_cycle: The batches of a step that does not end an epoch.
     """
 
     is_whole: bool = True
     is_stand_in: bool = False
+    is_scheduled: bool = False
+    was_skipped: bool = False
     full_cycle: int = 1
     batches: list[BatchShapes] = field(default_factory=list)
     elements: list[int] = field(default_factory=list)
@@ -49,21 +56,62 @@ class KeptSteps:
             del self._steps[position]
         self._tracked = {step.index: known[step.index] for step in self._steps}
 
-    def weighted(self) -> tuple[Step, ...]:
+    @property
+    def has_steady(self) -> bool:
+        return any(step.is_whole and not step.is_stand_in for step in self._tracked.values())
+
+    def drop_newest(self) -> None:
+        """Drop the session's newest step, which has not been added."""
+        self._steps.pop()
+        self._tracked = {step.index: self._tracked[step.index] for step in self._steps}
+        self._tell_mix()
+
+    def differences(self, index: int) -> list[str]:
+        """How the newest step differs from those before step `index`, of its size if any are."""
+        *others, newest = self._steps
+        earlier = [step for step in others if step.index < index]
+        level = self._tracked[newest.index].level
+        alike = [step for step in earlier if self._tracked[step.index].level == level]
+        return differences(alike or earlier, newest, bool(alike)) if earlier else []
+
+    def differences_of_size(self, level: int) -> list[str] | None:
+        """How a step of this level differs from the one before it, if both were tracked."""
+        alike = [step for step in self._steps if self._tracked[step.index].level == level]
+        others = [step for step in self._steps if alike and step.index < alike[0].index]
+        return differences(others[-1:], alike[0], with_sizes=True) if others else None
+
+    def retire(self, index: int) -> None:
+        """Drop the steps before `index`. One that needed more memory stays, without a weight."""
+        fullest = max(self._steps, key=_peak_bytes)
+        if fullest.index < index:
+            self._tracked[fullest.index].is_whole = False
+            if _peak_bytes(fullest) < (1 + _NOTABLE_GROWTH) * _peak_bytes(self._steps[-1]):
+                fullest = self._steps[-1]
+        self._steps[:] = [step for step in self._steps if step.index >= index or step is fullest]
+        self._tracked = {step.index: self._tracked[step.index] for step in self._steps}
+        self._tell_mix()
+
+    def _tell_mix(self) -> None:
+        self._mix.forget_tracked()
+        for tracked in self._tracked.values():
+            for position, elements in enumerate(tracked.elements):
+                self._mix.note_tracked(level_of(elements), tracked.is_whole and not position)
+
+    def weighted(self, seen: Mapping[int, int]) -> tuple[Step, ...]:
         """The weights average 1, so that equal steps have the default."""
         whole = {index: step.level for index, step in self._tracked.items() if step.is_whole}
         whole = whole or {index: step.level for index, step in self._tracked.items()}
-        weights = dict(zip(whole, step_weights(list(whole.values()), self._mix.steps), strict=True))
+        weights = dict(zip(whole, step_weights(list(whole.values()), seen), strict=True))
         return tuple(
             replace(step, weight=round(weights.get(step.index, 0.0) * len(whole), 9))
             for step in self._steps
         )
 
-    def batch_size(self) -> int | None:
+    def batch_size(self, seen: Mapping[int, int]) -> int | None:
         """The median by weight: one that really occurred."""
         sizes = sorted(
             (samples, step.weight)
-            for step in self.weighted()
+            for step in self.weighted(seen)
             for batch in self._tracked[step.index].batches
             if (samples := batch.samples(step))
         )
@@ -83,6 +131,11 @@ class KeptSteps:
         full_cycle = self._tracked[max(self._tracked)].full_cycle
         if short := [index for index, step in whole.items() if len(step.batches) < full_cycle]:
             notes.append(f"Steps {short} ended an epoch with fewer than {full_cycle} batches.")
+        if skipped := [index for index, step in self._tracked.items() if step.was_skipped]:
+            notes.append(
+                f"The update of step {skipped[0]} was skipped after an overflow in fp16, so its "
+                "time and the optimizer's state may be missing. Run more steps."
+            )
         if 0 in self._tracked:
             notes.append("Step 0 includes one-off work, such as creating the optimizer's state.")
         if (growth := self._mix.missed_growth()) > _NOTABLE_GROWTH:
@@ -91,3 +144,9 @@ class KeptSteps:
                 "more memory than is predicted."
             )
         return notes
+
+
+def _peak_bytes(step: Step) -> int:
+    moments = [(s.allocated_us or -1.0, s.size_bytes) for s in step.storages]
+    moments += [(s.freed_us, -s.size_bytes) for s in step.storages if s.freed_us is not None]
+    return max(accumulate(size_bytes for _, size_bytes in sorted(moments)), default=0)

@@ -1,5 +1,7 @@
 """The events of a Lightning Trainer, from a callback's hooks and from two taps."""
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -7,13 +9,14 @@ from typing import Any, Literal
 
 from optracker.capture.observers import Observer
 from optracker.jobs import live
-from optracker.jobs.lightning import batches_per_step, validation_facts
-from optracker.jobs.spec import is_kind
+from optracker.jobs.lightning import batches_per_step, from_schedule, validation_facts
+from optracker.jobs.spec import JobSpec, is_kind
+from optracker.loops.batches import elements_of
 from optracker.loops.follower import LiveFollower
 from optracker.loops.lightning_taps import Taps
 from optracker.loops.readings import Reading
 from optracker.settings import Settings
-from optracker.trace import Trace
+from optracker.trace import Step, Trace
 
 # The ends of the names under which Lightning reports its actions to its profiler.
 _STEP_BEGINS = ("run_training_batch", ".validation_step")
@@ -23,6 +26,9 @@ _VALIDATION_OR_EPOCH_END = (
     ".on_validation_model_eval",
     "_epoch_end",
 )
+# A batch of up to so many times a training batch's size needs no more memory without gradients.
+_ROOM_WITHOUT_GRADIENTS = 4
+_LARGE_VALIDATION = "validation's much larger batches, which have not been tracked yet"
 
 
 class LightningSource:
@@ -46,11 +52,11 @@ class LightningSource:
         is_bf16_on_cpu = trainer.precision == "bf16-mixed" and device.type == "cpu"
         self._may_be_fp16 = settings.precision is None and is_bf16_on_cpu
         self._fetching_for: Literal["training", "validation"] | None = None
-        self._batch_idx = self._validation_batches = 0
+        self._batch_idx = self._validation_batches = self._sanity_elements = 0
         self._has_fetched = False
         self._first_update = self._last_update = trainer.global_step
         self.follower = LiveFollower(
-            self, module, device, settings, observers, on_answer, on_reading
+            self, module, device, settings, observers, on_answer, on_reading, started_s=time.time()
         )
         # Between its scheduled steps torch shows no sign of it, and yet a second one would crash.
         has_profiler = is_kind(trainer.profiler, "PyTorchProfiler")
@@ -102,9 +108,11 @@ class LightningSource:
         loop, self._fetching_for = self._fetching_for, None
         if loop == "training" and batch is not None:
             self.follower.batch_arrived(batch)
+        elif loop == "validation" and self._trainer.sanity_checking:
+            self._sanity_elements = max(self._sanity_elements, elements_of(batch))
         elif loop == "validation":
-            self._validation_batches += not self._trainer.sanity_checking
-            self.follower.validation_batch_arrived(batch, self._trainer.sanity_checking)
+            self._validation_batches += 1
+            self.follower.validation_batch_arrived(batch)
 
     def fail(self, error: Exception) -> None:
         self.follower.fail(error)
@@ -130,12 +138,29 @@ class LightningSource:
             return self._ends_epoch() or self._validates_next()
         return bool(trainer.current_epoch + 1 == trainer.max_epochs) and self._ends_epoch()
 
+    def skipped_update(self, step: Step) -> bool:
+        """Lightning's `global_step` rises all the same. A GradScaler shows by its operator."""
+        if any(span.name.startswith("Optimizer.step") for span in step.ranges):
+            return False
+        is_scaled = any(op.name == "aten::_amp_update_scale_" for op in step.operations)
+        return is_scaled or (self._is_automatic and str(self._trainer.precision).startswith("16"))
+
+    def planned_steps(self, step_count: int) -> int | None:
+        return from_schedule(self._trainer, self._updates_per_step(step_count)).planned_steps
+
+    def steps_per_epoch(self) -> float | None:
+        batches = self._trainer.num_training_batches
+        return math.ceil(batches / self.batches_per_step()) if math.isfinite(batches) else None
+
     def set_tracking(self, is_tracking: bool) -> None:
         self._taps.watch_actions(self._around if is_tracking else None)
 
     def completed(self, trace: Trace, step_count: int) -> Trace:
         trainer, notes = self._trainer, list(trace.notes)
         spec = live.of_lightning(trainer, self._updates_per_step(step_count))
+        is_large = self._sanity_elements > _ROOM_WITHOUT_GRADIENTS * self.follower.largest_elements
+        if is_large and not trace.validation:
+            spec |= JobSpec(unmodelled=(_LARGE_VALIDATION,))
         facts = spec.facts(is_dry=False)
         if self._validation_batches:
             facts["validation_batches_per_step"] = self._validation_batches / max(step_count, 1)
@@ -149,7 +174,7 @@ class LightningSource:
         if trainer.enable_validation and not (
             trace.validation and "validation_batches_per_step" in facts
         ):
-            notes.append("Validation has not run yet, so its time is left out.")
+            notes.append("Validation has not run yet, so its time and memory are left out.")
         return replace(trace, facts=replace(trace.facts, **facts), notes=tuple(notes))
 
     def remove(self) -> None:

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from statistics import fmean
 from typing import Any
@@ -15,6 +15,7 @@ import psutil
 _MAX_FETCHES = 1000
 _HANDOVER_S = 0.003  # a batch that is ready can take this long to reach us on a busy machine
 _CPU_TICK_S = 0.01
+_HICCUP_S = 0.012
 
 
 class LoaderClock:
@@ -32,6 +33,9 @@ class LoaderClock:
     ) -> None:
         # Of several loaders, the one with the fewest workers is taken to set the pace.
         self._workers, prefetch = min(_worker_pools(loaders), default=(0, 0))
+        self.restarts_workers = bool(self._workers) and not getattr(
+            loaders, "persistent_workers", 0
+        )
         self._depth = self._workers * prefetch  # the batches that may be ready ahead of time
         self._now_s = now_s
         # How long each took, and how long ago its worker delivered the batch before.
@@ -94,7 +98,7 @@ class LoaderClock:
         to_step_ms = 1000 * fetches_per_step
         if not self._workers:
             times_s = [took_s for took_s, _ in self._fetches] or list(self._cold_s)
-            return {"data_wait_ms": _usual(times_s) * to_step_ms} if times_s else {}
+            return {"data_wait_ms": mean_wait(times_s) * to_step_ms} if times_s else {}
         quickest_s = min((took_s for took_s, _ in self._fetches), default=0.0)
         ready_s, starved_s = [], []
         for took_s, cycle_s in self._fetches:
@@ -104,7 +108,7 @@ class LoaderClock:
                 starved_s.append(cycle_s)
         least_s, most_s = self._batch_bounds_s(starved_s)
         return {
-            "data_wait_ms": _usual(ready_s or [0.0]) * to_step_ms,
+            "data_wait_ms": mean_wait(ready_s or [0.0]) * to_step_ms,
             "loader_workers": self._workers,
             "loader_ms": least_s * to_step_ms,
             "loader_slowest_ms": most_s * to_step_ms if math.isfinite(most_s) else None,
@@ -157,9 +161,16 @@ def _cpu_s(pid: int) -> float:
     return 0.0
 
 
-def _usual(times_s: list[float]) -> float:
-    """The mean, since waits come in bursts, but for one, which may be the machine's hiccup."""
-    return fmean(sorted(times_s)[:-1] if len(times_s) > 3 else times_s)
+def mean_wait(times_s: Sequence[float]) -> float:
+    """The mean, since waits come in bursts, but without the machine's own hiccups.
+
+    Those are the longest wait, and any that a busy machine's scheduler can account for.
+    """
+    if len(times_s) <= 3:
+        return fmean(times_s)
+    *times_s, _ = sorted(times_s)
+    high_s = times_s[(len(times_s) - 1) * 3 // 4]
+    return fmean(high_s if high_s < each < high_s + _HICCUP_S else each for each in times_s)
 
 
 def _worker_pools(loaders: Any) -> Iterator[tuple[int, int]]:

@@ -56,6 +56,9 @@ class Mix:
             self._covered.update(range(level - _FAR, level + _FAR + 1))
         self.settled |= {covered for covered in self._covered if covered <= self.largest_tracked}
 
+    def forget_tracked(self) -> None:
+        self.largest_tracked, self.settled, self._leading, self._covered = None, set(), [], set()
+
     def matters_for_time(self, level: int) -> bool:
         """Whether a step that starts with this batch is unlike the tracked. Ask before `see`."""
         if level in self._covered or not self._count:

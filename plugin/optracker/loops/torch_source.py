@@ -24,6 +24,7 @@ from optracker.jobs import JobSpec, live
 from optracker.loops.discovery import discover, keywords_of_call, running_hugging_face_trainer
 from optracker.loops.follower import LiveFollower
 from optracker.loops.readings import Reading
+from optracker.loops.schedule import DEFAULT_STEPS
 from optracker.loops.step_detector import StepDetector, has_weights
 from optracker.settings import Settings
 from optracker.trace import Step, Trace
@@ -62,7 +63,7 @@ class TorchHooksSource:
         self._on_reading = on_reading
         self._spec, self._process_id = JobSpec(), os.getpid()
         self._evaluated: Module | None = None  # the model that is being validated
-        self._validation_batches = 0
+        self._validation_batches = self._first_step = 0
         self._validation_rate: float | None = None
         self._call_hook: RemovableHandle | None = None
         self._removals = ExitStack()
@@ -91,7 +92,7 @@ class TorchHooksSource:
             return
         # A new optimizer shows that the open step began in the middle of a real one.
         if follower is not None and not is_new:
-            follower.tell(follower.batch_trained, True)
+            follower.tell(follower.batch_trained, True, detector.skipped)
         if self._call_hook is None and not (follower and follower.is_stopped):
             self._call_hook = register_module_forward_pre_hook(self._before_call)
 
@@ -110,6 +111,8 @@ class TorchHooksSource:
             self._spec = spec | live.of_model(found.model, (spec.world_size or 1) > 1)
             self.rank = distributed.get_rank() if spec.world_size else 0
             device = self.detector.optimizers[0].param_groups[0]["params"][0].device
+            self.detector.watch(found.scalers)
+            self._first_step = self.detector.step
             self.follower = LiveFollower(
                 self,
                 found.model,
@@ -195,15 +198,31 @@ class TorchHooksSource:
         return False
 
     def may_end_after(self, step: int) -> bool:
-        """The run's end cannot be foreseen, so a short one has its second step to show."""
-        return step == 1
+        """A run that may be short has its second step to show.
+
+        On a GPU it must be known to be short, since the plain steps after that one may be slower.
+        """
+        is_harmless = self.follower and not self.follower.backend.is_slowed_by_profiler
+        planned = self._spec.planned_steps
+        may_be_short = planned <= DEFAULT_STEPS[0] + 1 if planned else bool(is_harmless)
+        return may_be_short and step == self._first_step
+
+    def skipped_update(self, step: Step) -> bool:
+        """A step ends only with an update here. The detector counts those that were skipped."""
+        return False
+
+    def planned_steps(self, step_count: int) -> int | None:
+        return self._spec.planned_steps
+
+    def steps_per_epoch(self) -> float | None:
+        return None
 
     def set_tracking(self, is_tracking: bool) -> None:
         """A tracked step needs no more hooks than a plain one."""
 
     def completed(self, trace: Trace, step_count: int) -> Trace:
         facts, notes = self._spec.facts(is_dry=False), trace.notes
-        if len(self.detector.optimizers) == 1:
+        if not self.detector.has_several:
             facts["accumulation"] = max(map(_number_batches, trace.records))
         if trace.facts.data_wait_ms is None:  # no epoch was going on when step 1 began
             facts["data_wait_ms"] = fmean(map(_loading_ms, trace.records))

@@ -28,6 +28,7 @@ _ONLY_RAISE = (
     *("ignored_modules", "ignored_states", "ignored_params", "limit_all_gathers"),
     *("reshard_after_", "param_persistence_threshold", "zero_hpz_partition_size"),
     *("mics_shard_size", "grad_accum_dtype", "sharding_strategy", "an optimizer that"),
+    "validation's much larger batches",
 )
 
 
