@@ -93,3 +93,22 @@ def unmarked_training():
     held = {"Device Type": 1, "Total Allocated": 2**30}
     file.events.append({"ph": "i", "name": "[memory]", "args": held})
     return file
+
+
+def stalling_steps(stall, steps=3, syncs=True):
+    """Steps of 50 ms. `stall(file, start, step)` fills the first 30, in which nothing is launched.
+
+    Then ten matmuls of 2 ms are launched within 1 ms. Without `syncs` the next step begins there.
+    """
+    file, length = ChromeFile(), 50_010 if syncs else 31_000
+    for step in range(steps):
+        start = step * length
+        file.range(f"ProfilerStep#{step}", start, length)
+        stall(file, start, step)
+        for n in range(10):
+            at = start + 30_000 + 100 * n
+            file.operator("aten::mm", at, 100, [2048, 2048], [2048, 2048])
+            file.launch("sgemm", at + 8, start + 30_010 + 2000 * n, 2000)
+        if syncs:
+            file.runtime("cudaDeviceSynchronize", start + 31_000, 19_010)
+    return file

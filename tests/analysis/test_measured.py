@@ -49,3 +49,22 @@ def test_a_cpu_trace_has_no_measured_gpu():
     file = ChromeFile()
     file.operator("aten::mm", 0, 10)
     assert measured(file.load()) is None
+
+
+def rate_of(operator, duration_us, dtype="float"):
+    file = ChromeFile()
+    file.operator(operator, 0, 10, [4096, 4096], [4096, 4096], dtype=dtype)
+    file.launch("unheard_of", 2, 5, duration_us)
+    return measured(file.load()).rates[0]
+
+
+def test_an_fp32_product_that_passes_its_peak_ran_on_tensor_cores():
+    tf32_flops_per_s = get_device("H100").peak_tflops["tf32"] * 1e12
+    share = rate_of("aten::mm", 500).share_of_peak_flops
+    assert share == pytest.approx(2 * 4096**3 / 500e-6 / tf32_flops_per_s)
+
+
+def test_no_rate_is_above_the_peak():
+    assert rate_of("aten::mm", 100, "c10::BFloat16").flops_per_s is None
+    cached = rate_of("aten::add", 30)
+    assert (cached.bytes_per_s, cached.share_of_peak_bandwidth) == (None, None)

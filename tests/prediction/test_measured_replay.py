@@ -10,6 +10,7 @@ from optracker.prediction.anchor.roles import step_roles
 from optracker.prediction.anchor.timeline import Pace, Timeline
 from optracker.prediction.simulate.replay import Replay
 from optracker.trace import RunFacts
+from optracker.trace.timings import StepPart
 
 
 def replayed_us(file, scale=1.0, **facts):
@@ -131,3 +132,36 @@ def test_noise_in_a_gpu_bound_plain_step_is_not_blamed_on_the_host():
     prediction = predict(with_plain_step(file, 20.6), "H100")
     assert prediction.run_time_ms == pytest.approx(20.6, rel=0.002)
     assert prediction.host_time_ms <= 1
+
+
+def live_with_a_logger(file, logger_ms, plain_ms):
+    trace = with_plain_step(file, plain_ms)
+    parts = (StepPart("logger", *[logger_ms] * 3),)
+    return replace(trace, facts=replace(trace.facts, origin="live", step_parts=parts))
+
+
+def step_that_logs(start_us, length_us):
+    """1 ms of host, a kernel of 20 ms, and an `item` that waits for it from `start_us` on."""
+    file = ChromeFile()
+    file.range("ProfilerStep#0", 0, length_us)
+    file.operator("aten::mm", 0, 1000, [8192, 8192], [8192, 8192])
+    file.launch("sgemm", 998, 1000, 20_000)
+    file.operator("aten::item", start_us, 21_000 - start_us, [])
+    file.runtime("cudaStreamSynchronize", start_us + 1, 20_999 - start_us)
+    return file
+
+
+@pytest.mark.parametrize("tracked_us", [21_000, 221_000, 421_000])
+def test_live_host_work_counts_once_whatever_the_tracked_step_shows_of_it(tracked_us):
+    prediction = predict(live_with_a_logger(step_that_logs(1000, tracked_us), 200, 220.8), "H100")
+    assert prediction.run_time_ms == pytest.approx(220.8, abs=0.01)
+    assert prediction.fed_step_ms == pytest.approx(20.8, abs=0.01)
+    assert prediction.host_time_ms == pytest.approx(0.8, abs=0.02)
+
+
+def test_live_host_work_that_a_kernel_hides_shows_only_on_a_faster_gpu():
+    trace = live_with_a_logger(step_that_logs(19_000, 21_000), 18, 20.8)
+    assert predict(trace, "H100").run_time_ms == pytest.approx(20.8, abs=0.01)
+    faster = predict(trace, "H100", precision="bf16-true")
+    assert faster.fed_step_ms < 10
+    assert faster.run_time_ms == pytest.approx(18.8, abs=0.1)

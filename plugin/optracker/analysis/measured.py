@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 from optracker.costs import Work, count
 from optracker.devices import Device, find_device
-from optracker.trace import Kernel, Operation, RunFacts, Step, Trace
+from optracker.prediction.timing.hardware import peak_tflops
+from optracker.trace import Kernel, Operation, Step, Trace
+from optracker.trace.stretches import Stretches
 
 
 class AchievedRate(NamedTuple):
     """The listed operations of one name that are longer than the trace's threshold.
 
     A rate is None where the trace has no shapes for it, and a share of the peak also where the
-    GPU is not in the catalogue. Tensors that stay in the cache can pass the peak bandwidth.
+    GPU is not in the catalogue. A rate above the peak is None too: the GPU did less than the shapes
+    say, as when tensors stay in the cache or a convolution takes Winograd's way.
     """
 
     name: str
@@ -75,11 +78,7 @@ def _total_ms(kernels: Iterable[Kernel]) -> float:
 
 
 def _covered_ms(kernels: list[Kernel]) -> float:
-    covered_us, reached_us = 0.0, float("-inf")
-    for start_us, end_us in sorted((k.start_us, k.start_us + k.duration_us) for k in kernels):
-        covered_us += max(end_us - max(start_us, reached_us), 0.0)
-        reached_us = max(reached_us, end_us)
-    return covered_us / 1e3
+    return Stretches((k.start_us, k.start_us + k.duration_us) for k in kernels).length / 1e3
 
 
 def _rates(trace: Trace) -> tuple[AchievedRate, ...]:
@@ -102,20 +101,29 @@ def _rate(operations: list[Operation], trace: Trace, device: Device | None) -> A
     bytes_per_s = sum(work.moved_bytes for work in works) / total_ms * 1e3 or None
     flops_share = bandwidth_share = None
     if device and flops_per_s:
-        least_s = sum(w.flops / _peak_tflops(w, device, trace.facts) / 1e12 for w in arithmetic)
-        flops_share = least_s / total_ms * 1e3
+        facts = trace.facts
+        # Only tensor cores pass the peak of fp32, whatever the trace says of its settings.
+        shares = (
+            sum(_least_ms(work, device, *tf32) for work in arithmetic) / total_ms
+            for tf32 in ((facts.matmul_tf32, facts.cudnn_tf32), (True, True))
+        )
+        if (flops_share := next((share for share in shares if share <= 1), None)) is None:
+            flops_per_s = None
     if device and bytes_per_s:
         bandwidth_share = bytes_per_s / device.bandwidth_gb_per_s / 1e9
+        if bandwidth_share > 1:
+            bytes_per_s = bandwidth_share = None
     per_step_ms = sum((op.run_time_ms or 0.0) * trace.step_weights[op.step] for op in operations)
     name = operations[0].name
     return AchievedRate(name, per_step_ms, flops_per_s, bytes_per_s, flops_share, bandwidth_share)
 
 
-def _peak_tflops(work: Work, device: Device, facts: RunFacts) -> float:
-    """The peak rate for this work. Only products run on tensor cores."""
-    peaks = device.peak_tflops
-    number_format = work.dtype if work.is_product or work.dtype == "float64" else "float32"
-    if number_format == "float32" and work.is_product:
-        tf32 = facts.cudnn_tf32 if work.kind == "convolution" else facts.matmul_tf32
-        number_format = "tf32" if tf32 else number_format
-    return peaks.get(number_format, peaks["float32"])
+def _least_ms(
+    work: Work, device: Device, matmul_tf32: bool | None, cudnn_tf32: bool | None
+) -> float:
+    """The time at the peak rate for this work. Only products run on tensor cores."""
+    dtype = work.dtype if work.is_product or work.dtype == "float64" else "float32"
+    in_cudnn = work.kind in ("convolution", "recurrence")
+    if dtype == "float32" and work.is_product and (cudnn_tf32 if in_cudnn else matmul_tf32):
+        dtype = "tf32"
+    return work.flops / peak_tflops(device, dtype) / 1e9

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s A B [options]"
     parser.epilog = "Exits with 1 for a regression and 2 for a usage error."
     parser.add_argument(
-        "before", metavar="A", help="the baseline: a trace file or an MLflow run id"
+        "before", metavar="A", help="the baseline: a trace, its folder or an MLflow run id"
     )
     parser.add_argument("after", metavar="B", help="what is compared with it")
     parser.add_argument("--device", metavar="GPU", help="the GPU to predict for (default: A's own)")

@@ -14,7 +14,7 @@ from optracker.settings import SETTINGS, Settings, group
 from optracker.trace import Trace
 from optracker.what_ifs import WHAT_IFS
 
-TRACE_HELP = "a trace.json.gz of ours, or a Chrome trace from the PyTorch profiler"
+TRACE_HELP = "a trace.json.gz of ours, a Chrome trace from the PyTorch profiler, or their folder"
 
 # These take spaces between their values, as --device does. The other lists take only commas.
 _SPACED_LISTS = ("precision", "gpus")

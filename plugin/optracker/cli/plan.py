@@ -102,7 +102,7 @@ def _names_trace(args: argparse.Namespace) -> bool:
 
 def _is_override(source: str) -> bool:
     """A path can hold "=" too, as Hydra's and Lightning's folders do."""
-    return bool(_OVERRIDE.match(source)) and not os.path.isfile(source)  # noqa: PTH113
+    return bool(_OVERRIDE.match(source)) and not os.path.exists(source)  # noqa: PTH110
 
 
 def _from_trace(args: argparse.Namespace) -> _Subject:

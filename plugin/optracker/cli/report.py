@@ -34,7 +34,10 @@ def run(args: argparse.Namespace) -> int:
     is_folder = path.is_dir() or args.output.endswith(("/", "\\"))
     if path.is_file() and path.samefile(Path(args.trace).expanduser()):
         raise OpTrackerError(f'"{path}" is the trace itself. Give --output another name.')
-    page = report_html(assess(trace, settings, anchor=args.anchor), Path(args.trace).name) + "\n"
+    page = (
+        report_html(assess(trace, settings, anchor=args.anchor), Path(args.trace).absolute().name)
+        + "\n"
+    )
     if is_folder:
         path = next(filter(_is_free, (path / name for name in ownership.names_for(REPORT_FILE))))
         if path.name != REPORT_FILE:

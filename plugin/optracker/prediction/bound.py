@@ -18,5 +18,11 @@ def bound_by(
     host_ms = totals.host_ms + host_work_ms
     is_host_busy = host_ms + data_wait_ms >= 0.9 * run_time_ms
     if idle_ms >= (0.1 if is_host_busy else 0.2) * run_time_ms:
-        return "data" if data_wait_ms > host_ms else "host"
+        # Measured collectives are among the kernels, and may fill the time that looks idle.
+        is_full = totals.device_ms >= 0.98 * run_time_ms
+        if is_full and (exposed_ms > 0.02 * run_time_ms or idle_ms > run_time_ms / 2):
+            return "communication"
+        # The loader may be shorter than the launches, and still be why the GPU idles.
+        is_starved = data_wait_ms > min(host_ms, max(idle_ms / 2, host_work_ms))
+        return "data" if is_starved else "host"
     return "compute" if totals.compute_ms >= totals.device_ms / 2 else "bandwidth"

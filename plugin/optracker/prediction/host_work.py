@@ -1,13 +1,50 @@
 """The time of loggers, callbacks, garbage collection and Python, which no GPU shortens."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from optracker.prediction.simulate.replay import Replay
+from optracker.prediction.simulate.replay import Replay, Task, Transfer
 from optracker.trace import RunFacts
 from optracker.trace.timings import HOST_WORK
 
 _PER_BATCH = ("callback", "python", "gc")
 _NOTABLE_UNEXPLAINED = 0.05
+_PROFILED_PYTHON = 0.5  # Python without the profiler may take as little as this share of its time
+
+
+class PausedReplay(Replay):
+    """The replay of a measured step, which tells where in it the host does its work.
+
+    Args:
+        shares: The fraction of a mean step's host work that comes before the task at each place.
+        kept_ms: The part of the host's time of the task at each place that is not launching.
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        transfers: Sequence[Transfer],
+        shares: Mapping[int, float],
+        kept_ms: Mapping[int, float],
+    ) -> None:
+        super().__init__(tasks, transfers)
+        self._shares, self._kept_ms = shares, kept_ms
+
+    def changed(self, change: Callable[[Task], Task]) -> "PausedReplay":
+        tasks = list(map(change, self.tasks))
+        if not any(task.host_ms for task in tasks):
+            # Launches that cost nothing leave the host's other time, and its syncs, as they are.
+            tasks = [
+                Task(self._kept_ms.get(place, 0.0), new.device_ms, old.syncs)
+                for place, (new, old) in enumerate(zip(tasks, self.tasks, strict=True))
+            ]
+        return PausedReplay(tasks, self.transfers, self._shares, self._kept_ms)
+
+    def with_work(self, work_ms: float) -> Replay:
+        tasks = self.tasks
+        for place, share in self._shares.items():
+            tasks[place] = tasks[place]._replace(host_ms=tasks[place].host_ms + share * work_ms)
+        return Replay(tasks, self.transfers)
 
 
 class HostWork(NamedTuple):
@@ -36,15 +73,20 @@ class HostWork(NamedTuple):
             if part.kind in HOST_WORK:
                 ratios = (batches_ratio, samples_ratio, 1) if part.kind in _PER_BATCH else (1,)
                 time_ms += part.time_ms * ratios[0]
-                least_ms += part.low_ms * min(ratios)
-                most_ms += part.high_ms * max(ratios)
+                # What only a few steps have puts the mean outside the quartiles.
+                least_ms += min(part.low_ms, part.time_ms) * min(ratios)
+                most_ms += max(part.high_ms, part.time_ms) * max(ratios)
+        if facts.origin == "imported":
+            return cls(time_ms, _PROFILED_PYTHON * least_ms, most_ms, facts.hardware != "cpu")
         unexplained_ms = sum(part.time_ms for part in parts if part.kind == "unexplained")
         if unexplained_ms > _NOTABLE_UNEXPLAINED * sum(part.time_ms for part in parts):
             most_ms += unexplained_ms
-        return cls(time_ms, least_ms, most_ms, is_exposed=facts.origin == "imported")
+        return cls(time_ms, least_ms, most_ms)
 
     def step_ms(self, replay: Replay, wait_ms: float, communicates: bool = True) -> float:
         """Queued kernels hide the work, unless the host waits for them in the step."""
+        if self.time_ms and isinstance(replay, PausedReplay):
+            return replay.with_work(self.time_ms).time_ms(wait_ms, communicates)
         if self.is_exposed or replay.syncs:
             return replay.time_ms(wait_ms, communicates) + self.time_ms
         return replay.time_ms(wait_ms + self.time_ms, communicates)

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
+from typing import NamedTuple
 
 from optracker.capture.build import builder
 from optracker.capture.build.kernels import Activity, attach_kernels
@@ -15,18 +16,29 @@ from optracker.capture.chrome.inference import (
     place_copies,
     restore_lists,
 )
-from optracker.capture.chrome.reader import DATA_RANGE, Profile, read_profile
+from optracker.capture.chrome.owners import compiles
+from optracker.capture.chrome.reader import Profile, read_profile
 from optracker.capture.chrome.rotated import Rotation
+from optracker.capture.chrome.split import with_split
 from optracker.capture.chrome.windows import Window, computes, find_windows, nothing_computed
 from optracker.capture.events import Event, Recording, nest
 from optracker.trace import Listing, Operation, Step, Trace, Wait, limits
 from optracker.trace.limits import too_large
+from optracker.trace.stretches import LOADING_RANGE
 
 _BACK_TO_BACK_US = 20.0  # a shorter pause between two kernels is the GPU's own
 
 
-def read_chrome_trace(chunks: Iterator[bytes]) -> Trace:
-    """The trace in an unpacked file. Raises `BadTrace`."""
+class Imported(NamedTuple):
+    """A trace, what it was built from, and the window of each of its steps."""
+
+    trace: Trace
+    profile: Profile
+    windows: list[Window]
+
+
+def read_chrome_trace(chunks: Iterator[bytes]) -> Imported:
+    """Read an unpacked file. Raises `BadTrace`."""
     profile = read_profile(chunks)
     profile.events.sort(key=attrgetter("start_ns"))
     profile.calls.sort(key=attrgetter("start_ns"))
@@ -40,7 +52,8 @@ def read_chrome_trace(chunks: Iterator[bytes]) -> Trace:
     steps = tuple(_at_the_gpus_pace(_build(windows, on_gpu=bool(profile.device_events))))
     if not any(_computes(op) for step in steps for op in step.operations):
         raise nothing_computed()
-    return evidence.completed(Trace(steps, modules=modules, notes=tuple(notes)), profile)
+    trace = evidence.completed(Trace(steps, modules=modules, notes=tuple(notes)), profile)
+    return Imported(evidence.with_loader(with_split(trace, profile, windows)), profile, windows)
 
 
 def _computes(op: Operation) -> bool:
@@ -135,13 +148,13 @@ def _busy_us(step: Step) -> float:
 
 
 def _prune_and_count(outermost: list[Event]) -> int:
-    """Drop the calls that load data, which count as the wait for it, and count the operations."""
+    """Drop the calls that load data or compile, which count as that, and count the operations."""
     count = 0
     level = [(event, True) for event in outermost]
     for _ in range(limits.MAX_CALL_DEPTH):
         for event, is_outermost in level:
             count += is_outermost and not event.is_range
-            if event.is_range and event.name.startswith(DATA_RANGE):
+            if event.is_range and (event.name.startswith(LOADING_RANGE) or compiles(event.name)):
                 event.children.clear()
         level = [(child, top and e.is_range) for e, top in level for child in e.children]
         if not level:

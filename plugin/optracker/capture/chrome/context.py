@@ -5,10 +5,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from optracker.capture.build.kernels import RuntimeCall
 from optracker.capture.events import Event
 from optracker.trace.limits import MAX_CALL_DEPTH
+
+_Timed = TypeVar("_Timed", Event, RuntimeCall)
 
 _MODULE_FRAME = re.compile(r"nn\.Module: ((\w+)_\d+)$")
 _LIGHTNING_MODULE = re.compile(r"\[pl\]\[module\]([^:]*): (.*)")
@@ -49,12 +52,12 @@ def user_line_in(stack: str) -> str | None:
 
 def label_events(events: list[Event], frames: list[Frame]) -> dict[str, str]:
     """Set `module` and `source` on `events`, sorted by start. Returns each module's class."""
-    for event, stack in _enclosing(events, (f for f in frames if f.module_class is None)):
+    for event, stack in enclosing(events, (f for f in frames if f.module_class is None)):
         event.source = stack[-1].label
     # Lightning records the modules' true names. The profiler only numbers them by class.
     named = list(_lightning_modules(events))
     classes = {}
-    for event, stack in _enclosing(events, named or (f for f in frames if f.module_class)):
+    for event, stack in enclosing(events, named or (f for f in frames if f.module_class)):
         path = stack[-1].label if named else ".".join(f.label for f in stack[:MAX_CALL_DEPTH])
         event.module = sys.intern(path)
         classes[path] = stack[-1].module_class or ""
@@ -68,7 +71,9 @@ def _lightning_modules(events: Iterable[Event]) -> Iterator[Frame]:
             yield Frame(event.start_ns, event.end_ns, event.thread, module[2], module_class)
 
 
-def _enclosing(events: list[Event], frames: Iterable[Frame]) -> Iterator[tuple[Event, list[Frame]]]:
+def enclosing(
+    events: list[_Timed], frames: Iterable[Frame]
+) -> Iterator[tuple[_Timed, list[Frame]]]:
     """Pair each event that starts inside any of `frames` with those frames, outermost first."""
     waiting = sorted(frames, key=lambda frame: (-frame.start_ns, frame.end_ns))
     stacks: dict[int, list[Frame]] = defaultdict(list)

@@ -7,21 +7,21 @@ from itertools import dropwhile, takewhile
 from statistics import fmean
 from typing import Any, Literal
 
-from optracker.capture.chrome.reader import DATA_RANGE, Profile
+from optracker.capture.chrome.reader import Profile
+from optracker.capture.chrome.tf32 import used_tf32
 from optracker.trace import Operation, Optimizer, Parameter, RunFacts, Step, Trace, tensors_in
+from optracker.trace.stretches import LOADING_RANGE
 
 _GPU_PROPERTIES = ("numSms", "totalGlobalMem", "computeMajor", "computeMinor", "warpSize")
 _ON_A_MAC = re.compile(r"aten::\w*(?<![a-z])mps(?![a-z])")
 # A loop that waits this share of a step for a loader's workers may be, or surely is, at their pace.
 _MAYBE_STARVED, _STARVED = 0.05, 0.25
 _AMPERE, _HOPPER = 8, 9  # compute capabilities
-_MATMULS = frozenset(
-    f"aten::{name}" for name in ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm")
+_PRODUCTS = frozenset(
+    f"aten::{name}"
+    for name in "linear matmul mm addmm bmm baddbmm conv1d conv2d conv3d convolution".split()  # noqa: SIM905
 )
-_CONVOLUTIONS = frozenset(f"aten::conv{name}" for name in ("1d", "2d", "3d", "olution"))
-_PRODUCTS = _MATMULS | _CONVOLUTIONS
 _PRECISIONS = {"float16": "16", "bfloat16": "bf16", "float32": "32", "float64": "64"}
-_TF32_KERNEL = re.compile(r"tf32|xf32|s1688(gemm|fprop|dgrad|wgrad)(?!_b?f16)", re.IGNORECASE)
 _OPTIMIZER_RANGE = re.compile(r"Optimizer\.step#(\w+)\.step")
 _TORCH_OPTIMIZERS = frozenset(
     """ASGD Adadelta Adagrad Adam AdamW Adamax LBFGS NAdam RAdam RMSprop Rprop SGD
@@ -50,6 +50,7 @@ def completed(trace: Trace, profile: Profile) -> Trace:
         key: n for key in _GPU_PROPERTIES if type(n := gpu.get(key)) is int and 0 <= n < 2**53
     }
     generation = _positive(gpu.get("computeMajor"), 0) if hardware == "cuda" else 0
+    matmul_tf32, cudnn_tf32 = used_tf32(profile, has_tf32=generation >= _AMPERE)
     ranges = [r.name for step in trace.records for r in step.ranges]
     distributed = profile.header.get("distributedInfo")
     world_size = distributed.get("world_size") if type(distributed) is dict else None
@@ -61,14 +62,13 @@ def completed(trace: Trace, profile: Profile) -> Trace:
         accelerator=accelerator,
         peak_allocated_bytes=profile.peak_allocated_bytes or None if on_gpu else None,
         precision=dtype and f"{_PRECISIONS[dtype]}-{'mixed' if mixed else 'true'}",
-        matmul_tf32=_used_tf32(operations, _MATMULS, generation >= _AMPERE),
-        cudnn_tf32=_used_tf32(operations, _CONVOLUTIONS, generation >= _AMPERE),
+        matmul_tf32=matmul_tf32,
+        cudnn_tf32=cudnn_tf32,
         attention_backends=_attention_backends(operations, generation),
         optimizers=_optimizers(ranges, operations, on_gpu=hardware != "cpu"),
         world_size=_positive(world_size, 0) or None,
         strategy=next((s for p, s in _STRATEGIES.items() for r in ranges if r.startswith(p)), None),
     )
-    facts = _with_loader(facts, trace.records)
     parameters = _parameters(trace.records[0])
     return replace(trace, facts=facts, parameters=parameters, notes=_notes(trace, profile))
 
@@ -114,24 +114,9 @@ def _compute_dtype(operations: list[Operation]) -> tuple[str | None, bool]:
     return (sizes.most_common(1)[0][0] if sizes else None), False
 
 
-def _used_tf32(operations: list[Operation], names: frozenset[str], has_tf32: bool) -> bool | None:
-    """Whether the fp32 products in `names` ran on tensor cores, where their kernels tell."""
-    ran = [op for op in operations if op.name in names and op.kernels]
-    if any(map(_TF32_KERNEL.search, {kernel.name for op in ran for kernel in op.kernels})):
-        return True
-    in_fp32 = (
-        op
-        for op in ran
-        if op.autocast is None
-        for t in tensors_in(op.inputs[:1])
-        if t.dtype == "float32"
-    )
-    return False if has_tf32 and any(in_fp32) else None
-
-
 def _attention_backends(operations: list[Operation], generation: int) -> tuple[str, ...] | None:
     """The backends that torch had. From Hopper on it tries cuDNN first, so flash means no cuDNN."""
-    used = {call.name for op in operations if "attention" in op.name for call in op.call.walk()}
+    used = {call.name for outermost in {op.call for op in operations} for call in outermost.walk()}
     if generation < _HOPPER or "aten::_scaled_dot_product_cudnn_attention" in used:
         return None
     return (
@@ -159,17 +144,19 @@ def _optimizers(
     )
 
 
-def _with_loader(facts: RunFacts, steps: tuple[Step, ...]) -> RunFacts:
+def with_loader(trace: Trace) -> Trace:
     """Workers that cannot keep up set the step's length, however fast the GPU."""
+    steps = [step for step in trace.records if step.weight]
     wait_ms = fmean(map(_data_wait_ms, steps))
     step_ms = fmean(step.duration_ms or 0.0 for step in steps)
     has_workers = any("#_MultiProcessing" in r.name for step in steps for r in step.ranges)
-    return replace(
-        facts,
+    facts = replace(
+        trace.facts,
         data_wait_ms=wait_ms or None,
         loader_ms=step_ms if has_workers and wait_ms > _STARVED * step_ms else None,
         loader_slowest_ms=step_ms if has_workers and wait_ms > _MAYBE_STARVED * step_ms else None,
     )
+    return replace(trace, facts=facts)
 
 
 def _data_wait_ms(step: Step) -> float:
@@ -178,7 +165,7 @@ def _data_wait_ms(step: Step) -> float:
     loop_threads = [thread for thread, _ in forward.most_common(1)]
     waited_us = reached_us = 0.0
     for loading in step.ranges:
-        if loading.name.startswith(DATA_RANGE) and loading.thread in loop_threads:
+        if loading.name.startswith(LOADING_RANGE) and loading.thread in loop_threads:
             waited_us += max(loading.end_us - max(loading.start_us, reached_us), 0.0)
             reached_us = max(reached_us, loading.end_us)
     return waited_us / 1e3

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from optracker.capture.build.kernels import DeviceEvent, RuntimeCall, launch_configuration
 from optracker.capture.chrome.context import Frame, frame_of, user_line_in
 from optracker.capture.chrome.inputs import Distinct, InputReader
 from optracker.capture.chrome.json_stream import JsonStream
+from optracker.capture.chrome.owners import GARBAGE_COLLECTION, LONG_NS, Scope, compiles
 from optracker.capture.events import NODE_PREFIX, Event
 from optracker.trace import limits
 from optracker.trace.limits import BadTrace, damaged, too_large
-
-DATA_RANGE = "enumerate(DataLoader)"
+from optracker.trace.stretches import LOADING_RANGE
 
 _HOST = ("cpu_op", "operator", "user_annotation")
 _RUNTIME = re.compile(r"(?:([a-z0-9]{1,20})_)?(?:runtime|driver)")  # after its backend's name
@@ -27,11 +27,21 @@ _DEVICE: dict[str, Literal["kernel", "copy", "memset"]] = {
 }
 _HEADER_KEYS = ("deviceProperties", "distributedInfo")
 _STEP = re.compile(r"ProfilerStep#(\d{1,18})$")
-_RANGE_PREFIXES = ("Optimizer.", DATA_RANGE, "[pl]")
+_RANGE_PREFIXES = ("Optimizer.", LOADING_RANGE, "[pl]")
+_HOST_BACKENDS = ("gloo:", "mpi:")
+_GROUP_KEYS = ("Collective name", "Process Group Name", "Process Group Ranks")
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
 _LATEST_US = 1e16  # three centuries from 1970
 _LONGEST_US = 1e12
 _LONGEST_FRAME = 1000
+
+
+class Collective(NamedTuple):
+    """Those with equal keys come in the same order on all ranks that take part in them."""
+
+    key: str
+    start_ns: int
+    end_ns: int
 
 
 @dataclass
@@ -42,6 +52,9 @@ class Profile:
     events: list[Event] = field(default_factory=list)
     steps: list[tuple[int, int, int]] = field(default_factory=list)  # start, end, number
     frames: list[Frame] = field(default_factory=list)
+    long_calls: list[Scope] = field(default_factory=list)  # of any Python function
+    host_collectives: list[Collective] = field(default_factory=list)
+    groups: dict[int, str] = field(default_factory=dict)  # of collective kernels, by correlation
     calls: list[RuntimeCall] = field(default_factory=list)
     device_events: list[DeviceEvent] = field(default_factory=list)
     devices: set[int] = field(default_factory=set)
@@ -134,11 +147,20 @@ class _EventReader:
             self.profile.calls.append(call)
         elif category in _DEVICE:
             self._add_device(self._distinct.name(name), category, entry, args)
-        elif category == "python_function" and (frame := frame_of(name[:_LONGEST_FRAME])):
-            self.profile.frames.append(Frame(*_span(entry), self._thread(entry), *frame))
-        else:
+        elif category != "python_function" or not self._add_call(name[:_LONGEST_FRAME], entry):
             return
         self._kept += 1
+
+    def _add_call(self, name: str, entry: Any) -> bool:
+        """Keep a Python call that is the user's, a module's, or long. Returns whether it did."""
+        duration_us = entry.get("dur")
+        is_long = isinstance(duration_us, int | float) and duration_us * 1e3 >= LONG_NS
+        if may_own := is_long or name == GARBAGE_COLLECTION:
+            call = Scope(*_span(entry), self._thread(entry), self._distinct.name(name), False)
+            self.profile.long_calls.append(call)
+        if frame := frame_of(name):
+            self.profile.frames.append(Frame(*_span(entry), self._thread(entry), *frame))
+        return may_own or frame is not None
 
     def _add_host(self, name: str, category: str, entry: Any, args: dict[str, Any]) -> None:
         annotation = category == "user_annotation"
@@ -148,7 +170,12 @@ class _EventReader:
             return
         event = Event(name, self._thread(entry), *_span(entry))
         self.profile.events.append(event)
-        event.is_range = annotation or name.startswith(_RANGE_PREFIXES)
+        if name.startswith(_HOST_BACKENDS):
+            # Two threads run them, so those of different sizes can swap places.
+            sizes = "" if "all_to_all" in name else str(args.get("Input Dims"))[:_LONGEST_FRAME]
+            key = self._distinct.name(f"{name} {sizes}")
+            self.profile.host_collectives.append(Collective(key, event.start_ns, event.end_ns))
+        event.is_range = annotation or name.startswith(_RANGE_PREFIXES) or compiles(name)
         if event.is_range:
             return
         event.inputs = self._inputs.read(args)
@@ -165,6 +192,9 @@ class _EventReader:
         start_ns, end_ns = _span(entry)
         if category.startswith("mtia"):
             self.profile.accelerator = "mtia"
+        if _GROUP_KEYS[0] in args:
+            group = " ".join(str(args.get(key))[:_LONGEST_FRAME] for key in _GROUP_KEYS)
+            self.profile.groups[_integer(args.get("correlation"), -2)] = self._distinct.name(group)
         self.profile.devices.add(_integer(args.get("device"), 0))
         self.profile.device_events.append(
             DeviceEvent(

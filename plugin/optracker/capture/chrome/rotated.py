@@ -6,11 +6,11 @@ and then the next batch's forward. That is one iteration's work, and is linked a
 
 from bisect import bisect_right
 
-from optracker.capture.chrome.reader import DATA_RANGE
 from optracker.capture.events import NODE_PREFIX, Event
 from optracker.trace import Step
+from optracker.trace.stretches import LOADING_RANGE
 
-_NEXT_BATCH = (DATA_RANGE, "[pl][profile]run_training_batch")
+_NEXT_BATCH = (LOADING_RANGE, "[pl][profile]run_training_batch")
 
 
 class Rotation:

@@ -9,12 +9,13 @@ from operator import attrgetter
 from statistics import median
 
 from optracker.capture.build.kernels import DeviceEvent, RuntimeCall
-from optracker.capture.chrome.reader import DATA_RANGE, Profile
+from optracker.capture.chrome.reader import Profile
 from optracker.capture.chrome.repeats import Repeats, find_repeats, products, smallest_period
 from optracker.capture.events import NODE_PREFIX, Event
 from optracker.trace import limits
 from optracker.trace.limits import BadTrace, too_large
 from optracker.trace.listing import NO_WORK
+from optracker.trace.stretches import LOADING_RANGE
 
 _ONLY_MOVES = re.compile(
     r"aten::(copy_|_to_copy|clone|item|_local_scalar_dense|_?pin_memory|is_nonzero)$"
@@ -158,7 +159,7 @@ def _settler(
 ) -> Callable[[int], int]:
     """Moves a step's end past its wait for the GPU, and out of the middle of any operator."""
     beginnings_ns = sorted(
-        products_ns + [event.start_ns for event in events if event.name.startswith(DATA_RANGE)]
+        products_ns + [event.start_ns for event in events if event.name.startswith(LOADING_RANGE)]
     )
     syncs = [call for call in calls if "Synchronize" in call.name]
     outermost: list[Event] = []

@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 from optracker.trace import Kernel
+from optracker.trace.kernel_names import names_collective
 
 _PRODUCT = re.compile(
     r"gemm|matmul|nvjet|xmma|cijk_|^bmm_|marlin|fprop|dgrad|wgrad|scudnn|winograd|conv(?!ert)"
@@ -22,11 +23,10 @@ _FORMATS = {
 }
 # Tiles of both operands in shared memory, and one of the result in registers.
 _TILE_SHARED_BYTES, _TILE_REGISTERS = 32 * 1024, 96
-_COLLECTIVE = re.compile(r"^(void )?(nccl|rccl|msccl)|^[^<]*(all_?reduce|cross_device_reduce)")
 
 
 def is_collective(kernel: Kernel) -> bool:
-    return _is_collective(kernel.name)
+    return names_collective(kernel.name)
 
 
 def is_product(kernel: Kernel) -> bool:
@@ -41,11 +41,6 @@ def is_product(kernel: Kernel) -> bool:
 def number_format(name: str) -> str | None:
     """A product's, if its name tells."""
     return next((dtype for dtype, words in _FORMATS.items() if words.search(name.lower())), None)
-
-
-@lru_cache(maxsize=4096)
-def _is_collective(name: str) -> bool:
-    return bool(_COLLECTIVE.search(name[:400]))
 
 
 @lru_cache(maxsize=4096)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from optracker.prediction.anchor.timeline import Pace, Timeline
 from optracker.prediction.data import loading
-from optracker.prediction.simulate.replay import Replay
+from optracker.prediction.host_work import HostWork
 from optracker.trace import Trace
 
 _USUAL_HOST = 0.5  # the profiler about doubles the host's work: see docs/overhead.md
@@ -22,21 +22,24 @@ def find_pace(trace: Trace, timelines: Sequence[Timeline]) -> Pace:
     ]
 
     wait_ms, workers_ms, _ = loading(trace.facts, None)
+    work = HostWork.of(trace.facts)
     weights = [step.weight for step in trace.records]
     weights = weights if any(weights) else [1.0] * len(weights)
 
-    def step_ms(pace: Pace) -> float:
+    def step_ms(pace: Pace, work: HostWork = work) -> float:
         return sum(
-            weight * Replay(line.tasks(ms, {}, pace), line.transfers(ms)).time_ms(wait_ms)
+            weight
+            * work.step_ms(line.replay(line.tasks(ms, {}, pace), line.transfers(ms)), wait_ms)
             for line, ms, weight in zip(timelines, measured_ms, weights, strict=True)
         ) / sum(weights)
 
     if workers_ms > (1 - _STARVED) * plain_ms:
         # The plain step was the loader's, and says only that the host was no slower.
         return Pace(_solve(lambda host: step_ms(Pace(host)), plain_ms, 0.05, _USUAL_HOST))
-    if step_ms(Pace(_USUAL_HOST)) < (1 - _HIDDEN) * step_ms(Pace()):
+    # The host's work may be most of the step, so what shows is judged by the rest.
+    if step_ms(Pace()) - step_ms(Pace(_USUAL_HOST)) > _HIDDEN * step_ms(Pace(), HostWork()):
         # Below some pace the kernels hide the host, and the plain step says no more about it.
-        goal_ms = max(plain_ms, (1 + _HIDDEN / 4) * step_ms(Pace(0.05)))
+        goal_ms = max(plain_ms, step_ms(Pace(0.05)) + _HIDDEN / 4 * step_ms(Pace(0.05), HostWork()))
         return Pace(_solve(lambda host: step_ms(Pace(host)), goal_ms, 0.05, 10.0))
     # The kernels hide the host already. Stretching it until it showed would make the host the
     # limit of every faster GPU, on no evidence but noise.

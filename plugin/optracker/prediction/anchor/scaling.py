@@ -113,12 +113,12 @@ def anchor_steps(
             tasks = timeline.tasks(scaler.kernels_ms, scaler.added, pace)
             transfers = timeline.transfers(scaler.kernels_ms) + _among(on_target, timeline.task_of)
             transfers.sort(key=lambda transfer: transfer.after)
+            replay: Replay = timeline.replay(tasks, transfers)
         else:
             host_ms = sum(task.host_ms for task in timeline.tasks(scaler.kernels_ms, {}, pace))
             host = host_ms / (on_origin.replay.host_ms or 1)
             tasks = _in_modelled_order(on_target, operations, host)
-            transfers = list(on_target.replay.transfers)
-        replay = Replay(tasks, transfers)
+            replay = Replay(tasks, on_target.replay.transfers)
         result.steps.append(TimedStep(step, on_target.graph, replay, entries, operations))
     return result
 

@@ -1,7 +1,8 @@
 """A step that ran on a GPU, as tasks for the replay.
 
 The host's measured times are kept. Its waits for the GPU and for data are taken out, because the
-replay works them out again for the kernels of another GPU.
+replay works them out again for the kernels of another GPU. So is its work outside operators,
+which `HostWork` puts back.
 """
 
 from bisect import bisect_left, bisect_right
@@ -13,13 +14,23 @@ from typing import NamedTuple
 
 from optracker.prediction.anchor.names import is_collective as is_collective
 from optracker.prediction.anchor.roles import COLLECTIVES, Role
+from optracker.prediction.host_work import HostWork, PausedReplay
 from optracker.prediction.simulate.replay import Task, Transfer
 from optracker.trace import Kernel, RunFacts, Step, Wait
+from optracker.trace.calls import only_delegates
+from optracker.trace.stretches import (
+    COMPILING_RANGE,
+    HOST_WORK_RANGE,
+    LOADING_RANGE,
+    NOT_LAUNCHING_RANGE,
+    Stretches,
+)
 
-_DATA_RANGE = "enumerate(DataLoader)"
 _SYNC_US = 8.0  # what a sync costs the host even when the GPU is idle
 _BACK_TO_BACK_US = 20.0  # a kernel that starts this soon after another was held up by it
 _AHEAD_US = 5000.0  # a GPU that ends a step this long after the host has a backlog
+_LONG_US = 500.0  # ordinary Python reaches its next operator sooner
+_LEAD_MS = 2.0  # a host that takes this long to a step's first launch has work of its own
 _LAUNCH, _SYNC, _DONE = range(3)  # the kinds of task, in their order at one instant
 
 
@@ -71,7 +82,7 @@ class Timeline:
         )
         self._moments = [moment[1:] for moment in moments]
         self._places = {moment: place for place, moment in enumerate(self._moments)}
-        self._host_ms = _host_times_ms(step, waits, [moment[0] for moment in moments])
+        self._time_host(step, waits, [moment[0] for moment in moments], facts)
         self._shares = _unhidden_shares(compute, main, len(launches))
         self._runs_ahead = bool(on_main) and on_main[-1].end_us > moments[-1][0] + _AHEAD_US
         self._gap_ms = _gap_ms(on_main)
@@ -93,7 +104,7 @@ class Timeline:
                 host_ms = max(host_ms + more_ms, 0.0)
             tasks.append(Task(host_ms, device_ms * pace.device, syncs))
         tasks.append(Task(self._host_ms[-1] * pace.host, 0.0))
-        if self._runs_ahead and not any(task.syncs for task in tasks):
+        if self._is_ahead(tasks):
             # The host launches each step while the GPU is still at the one before.
             host = Task(sum(task.host_ms for task in tasks), 0.0)
             return [*(Task(0.0, task.device_ms) for task in tasks[:-1]), host]
@@ -105,6 +116,45 @@ class Timeline:
             for after, before, number in self._collectives
             if kernels_ms[number]
         ]
+
+    def replay(self, tasks: list[Task], transfers: list[Transfer]) -> PausedReplay:
+        """The replay of `tasks`, with the host's work in the places at which it was measured."""
+        by_place = [self._work_shares, self._kept_ms]
+        if self._is_ahead(tasks):
+            by_place = [{len(tasks) - 1: sum(each.values())} for each in by_place]
+        return PausedReplay(tasks, transfers, *by_place)
+
+    def _is_ahead(self, tasks: list[Task]) -> bool:
+        return self._runs_ahead and not any(task.syncs for task in tasks)
+
+    def _time_host(
+        self, step: Step, waits: list[Wait], times_us: list[float], facts: RunFacts
+    ) -> None:
+        """Find the host's time before each of `times_us`, since the last one, and after all."""
+        times_us = [0.0, *times_us, max([(step.duration_ms or 0.0) * 1e3, *times_us[-1:]])]
+        work = _host_work(step, facts)
+        idle = [(wait.start_us + _SYNC_US, wait.end_us) for wait in waits]
+        apart = Stretches([*idle, *_ranges(step, LOADING_RANGE, COMPILING_RANGE), *work])
+        self._host_ms = _between_ms(Stretches(apart.gaps(0.0, times_us[-1])), times_us)
+        work_ms = _between_ms(work, times_us)
+        kept_ms = _between_ms(_ranges(step, NOT_LAUNCHING_RANGE) - apart, times_us)
+        carried_ms = HostWork.of(facts).time_ms
+        if facts.origin != "imported" and carried_ms:
+            # Plain steps measured the work. What this step does not show came after it.
+            scale = carried_ms / max(sum(work_ms), carried_ms)
+            work_ms = [ms * scale for ms in work_ms]
+            work_ms[-1] += carried_ms - sum(work_ms)
+        lead = next((at + 1 for at, (kind, _) in enumerate(self._moments) if kind != _DONE), 0)
+        is_split = facts.origin == "imported" or carried_ms
+        if is_split and sum(self._host_ms[:lead] + work_ms[:lead]) > _LEAD_MS:
+            # The replay starts on an idle GPU, but a step's start is hidden by the step before.
+            for each_ms in (self._host_ms, work_ms, kept_ms):
+                each_ms[-1] += sum(each_ms[:lead])
+                each_ms[:lead] = [0.0] * lead
+        self._kept_ms = {at: ms for at, ms in enumerate(kept_ms) if ms}
+        self._work_shares = {
+            at: ms / carried_ms for at, ms in enumerate(work_ms) if ms and carried_ms
+        }
 
     def _find_collectives(
         self, launches: list[_Launch], on_main: list[_Launch], main: int | None
@@ -184,45 +234,35 @@ def _draining(waits: list[Wait], on_main: list[_Launch]) -> list[Wait]:
     ]
 
 
-def _host_times_ms(step: Step, waits: list[Wait], times_us: list[float]) -> list[float]:
-    """The host's own work up to each of `times_us`, since the one before, and after the last."""
-    idle = [(wait.start_us + _SYNC_US, wait.end_us) for wait in waits]
-    idle += [(r.start_us, r.end_us) for r in step.ranges if r.name.startswith(_DATA_RANGE)]
-    clock = _Coverage(idle)
-    end_us = max([(step.duration_ms or 0.0) * 1e3, *times_us[-1:]])
-    busy_us = [time_us - clock.before(time_us) for time_us in (0.0, *times_us, end_us)]
-    return [max(later - earlier, 0.0) / 1e3 for earlier, later in pairwise(busy_us)]
+def _host_work(step: Step, facts: RunFacts) -> Stretches:
+    """When the host did the work that `HostWork` carries."""
+    if facts.origin == "imported":
+        return _ranges(step, HOST_WORK_RANGE)
+    if not HostWork.of(facts).time_ms:
+        return Stretches()
+    occupied = [wait[:2] for wait in step.waits] + list(_ranges(step, LOADING_RANGE))
+    for op in step.operations:
+        spans_us = (op.start_us, op.end_us, *op.child_spans_us)
+        calls = zip(op.call.walk(), spans_us[::2], spans_us[1::2], strict=False)
+        occupied += [(start, end) for call, start, end in calls if not only_delegates(call.name)]
+        if op.kernels and not op.child_spans_us:  # a CUDA graph's launch, say
+            occupied.append((op.start_us, op.end_us))
+    return Stretches(Stretches(occupied).gaps(0.0, (step.duration_ms or 0.0) * 1e3, _LONG_US))
 
 
-class _Coverage:
-    """The union of some stretches of time."""
+def _ranges(step: Step, *names: str) -> Stretches:
+    return Stretches((r.start_us, r.end_us) for r in step.ranges if r.name.startswith(names))
 
-    def __init__(self, spans_us: list[tuple[float, float]]) -> None:
-        self._starts_us: list[float] = []
-        self._ends_us: list[float] = []
-        for start_us, end_us in sorted(span for span in spans_us if span[0] < span[1]):
-            if self._ends_us and start_us <= self._ends_us[-1]:
-                self._ends_us[-1] = max(self._ends_us[-1], end_us)
-            else:
-                self._starts_us.append(start_us)
-                self._ends_us.append(end_us)
-        lengths_us = (
-            end - start for start, end in zip(self._starts_us, self._ends_us, strict=True)
-        )
-        self._totals_us = list(accumulate(lengths_us))
 
-    def before(self, time_us: float) -> float:
-        """How much of it lies before `time_us`."""
-        index = bisect_right(self._starts_us, time_us) - 1
-        return (
-            self._totals_us[index] - max(self._ends_us[index] - time_us, 0) if index >= 0 else 0.0
-        )
+def _between_ms(stretches: Stretches, times_us: list[float]) -> list[float]:
+    """How much of the stretches lies between each of the times and the next."""
+    return [max(b - a, 0.0) / 1e3 for a, b in pairwise(map(stretches.before, times_us))]
 
 
 def _unhidden_shares(compute: list[_Launch], main: int | None, count: int) -> list[float]:
     """The replay has one queue, so another stream's work counts where nothing ran beside it."""
     shares = [0.0] * count
-    beside = _Coverage([(_start_us(c), c.end_us) for c in compute if c.kernel.stream == main])
+    beside = Stretches([(_start_us(c), c.end_us) for c in compute if c.kernel.stream == main])
     for launch in compute:
         kernel = launch.kernel
         shares[launch.number] = 1.0
