@@ -29,7 +29,7 @@ LAYERS = [
     {"cli", "__main__", "__init__"},
 ]
 INTEGRATIONS = [
-    {"__init__", "folders", "ownership", "signal_watch", "demo"},
+    {"__init__", "folders", "ownership", "signal_watch", "demo", "curves", "news", "own_rank"},
     {"mlflow"},
     {"run_folder"},
     {"answer"},

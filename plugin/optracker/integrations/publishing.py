@@ -1,11 +1,13 @@
 """What happens to a trace: it is saved, predicted, reported and logged. Faults are warnings."""
 
+import copy
 import math
 import random
 import shlex
 import shutil
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,22 +21,26 @@ from optracker.errors.redaction import public_uri
 from optracker.integrations.answer import Answer
 from optracker.integrations.early_answer import EarlyAnswer, News
 from optracker.integrations.folders import hydra_overrides
+from optracker.integrations.mlflow import curve_file
 from optracker.integrations.mlflow import store as mlflow_store
 from optracker.integrations.mlflow.manifest import KILLED, RUNNING
 from optracker.integrations.mlflow.runs import Destination, LoggedRun
 from optracker.integrations.mlflow.uploading import upload
+from optracker.integrations.news import NOISE_MS, has_news, spread_ms
 from optracker.integrations.ownership import TRACE_FILE, renaming_notes
 from optracker.report import terminal, text
 from optracker.settings import Settings
 from optracker.signals import STOP_SIGNALS, deferred
-from optracker.trace import Trace
+from optracker.trace import RunFacts, Trace
 
 __all__ = ["UPLOAD_LIMIT_S", "Published", "Publisher", "deferred_for_end", "forgiving", "publish"]
 
 UPLOAD_LIMIT_S = 9.0
 
 _WORTH_REPEATING = 0.03
-_NOISE_MS = 1.0  # in the loader's time
+
+_Shown = tuple[list[float], list[float], RunFacts]
+"""The figures of a summary, and the facts of its trace."""
 
 
 @dataclass
@@ -62,7 +68,7 @@ def deferred_for_end(status: str) -> AbstractContextManager[None]:
 
 
 class Publisher:
-    """Publishes one run: maybe with `begin`, while it is still training, and then with `finish`.
+    """Publishes one run: with `begin` for each answer during training, and then with `finish`.
 
     Args:
         overrides: The Hydra job's overrides. By default, those of this process's job.
@@ -84,8 +90,16 @@ class Publisher:
         self._trace: Trace | None = None
         self._answer: Answer | None = None
         self._early: EarlyAnswer | None = None
-        self._shown_figures: tuple[list[float], list[float]] | None = None
+        self._swapping = threading.Lock()  # The early answer comes on another thread.
+        self._shown: _Shown | None = None
+        self._has_failed = False
         self._said: set[str] = set()
+
+    @property
+    def curves_path(self) -> Path | None:
+        """Where the run's curves belong, once it has a folder."""
+        folder, answer = self.published.folder, self._answer
+        return curve_file.path_in(folder, answer.manifest.id) if folder and answer else None
 
     def begin(self, trace: Trace) -> None:
         """Saves the trace, and leaves the rest to another process."""
@@ -93,11 +107,12 @@ class Publisher:
             answer = self.save(trace, RUNNING)
             if self.published.folder is not None:
                 with forgiving("There is no answer before the end"):
-                    self._early = EarlyAnswer(answer, UPLOAD_LIMIT_S, self._hear)
+                    self._early = self._early or EarlyAnswer(UPLOAD_LIMIT_S, self._hear)
+                    self._early.start(answer)
 
     def save(self, trace: Trace, status: str) -> Answer:
         """Writes the trace to the run's folder, unless this very trace is there already."""
-        with deferred():
+        with deferred(), self._swapping:
             if self._early is not None:
                 self._early.cancel()
             answer = self._answer or self._new_answer(trace.facts.model or "model")
@@ -120,11 +135,11 @@ class Publisher:
             if not answer.is_complete:
                 self.published.assessment = answer.predict(trace, extra_metrics or {})
                 if self.published.assessment is not None:
-                    self._summarise(answer)
+                    self._summarise(answer, trace)
                     answer.add_reports(self.published.assessment)
             with deferred():
                 self._write(answer)
-            self._summarise(answer)
+            self._summarise(answer, trace)
             with forgiving("Nothing was logged to MLflow"):
                 self._log(answer, max(limit_s, UPLOAD_LIMIT_S / 3))
         return self.published
@@ -146,12 +161,17 @@ class Publisher:
     def _hear(self, news: News) -> None:
         with forgiving("The early answer was not printed"):
             if isinstance(news, str):
-                self._show(f"optracker: {text.plain(news)}. It is tried again at the end.")
+                if not self._has_failed:
+                    self._show(f"optracker: {text.plain(news)}. It is tried again later.")
+                self._has_failed = True
             elif isinstance(news, LoggedRun):
                 self._show_run(news)
-            elif news.is_complete and self._is_still_wanted(news):
-                self._answer = news
-                self._summarise(news)
+            elif news.is_complete:
+                with self._swapping:
+                    if (trace := self._trace) is None or not self._is_still_wanted(news):
+                        return
+                    self._answer = copy.copy(news)  # The next trace will start it over.
+                self._summarise(news, trace)
 
     def _is_still_wanted(self, early: Answer) -> bool:
         return self._answer is not None and early.manifest.revision > self._answer.manifest.revision
@@ -181,14 +201,15 @@ class Publisher:
         finally:
             random.setstate(user_state)
 
-    def _summarise(self, answer: Answer) -> None:
+    def _summarise(self, answer: Answer, trace: Trace) -> None:
         with forgiving("The summary was not printed"):
+            shown = *answer.figures, trace.facts
             place = text.plain(str(answer.shown_folder))
             if answer.summary is None:
                 if self.published.folder is not None:
                     self._show(f"optracker: the trace is in {place}")
-            elif self._shown_figures is None or _differ(self._shown_figures, answer.figures):
-                self._shown_figures = answer.figures
+            elif self._shown is None or _differ(self._shown, shown):
+                self._shown = shown
                 self._show(f"\n{answer.summary}")
             for note in renaming_notes(answer.names, place):
                 self._once(self._show, note)
@@ -217,10 +238,11 @@ def _moved_to_temporary_folder(answer: Answer) -> bool:
     return answer.folder != meant
 
 
-def _differ(old: tuple[list[float], list[float]], new: tuple[list[float], list[float]]) -> bool:
+def _differ(old: _Shown, new: _Shown) -> bool:
     """Whether a reader of the old summary would want the new one."""
     is_close = partial(math.isclose, rel_tol=_WORTH_REPEATING)
-    return not (
+    noise_ms = NOISE_MS + max(spread_ms(old[2]), spread_ms(new[2]))
+    return has_news(old[2], new[2]) or not (
         all(map(is_close, old[0], new[0]))
-        and all(map(partial(is_close, abs_tol=_NOISE_MS), old[1], new[1]))
+        and all(map(partial(is_close, abs_tol=noise_ms), old[1], new[1]))
     )

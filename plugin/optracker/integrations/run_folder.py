@@ -11,6 +11,7 @@ from filelock import FileLock
 from optracker.errors import OpTrackerError
 from optracker.files import partial_file, place_new, write_atomically
 from optracker.integrations import ownership
+from optracker.integrations.mlflow import curve_file
 from optracker.integrations.mlflow.manifest import MANIFEST_FILE, Manifest
 from optracker.integrations.ownership import TRACE_FILE, choose_name, fingerprint, usual_name
 
@@ -58,6 +59,8 @@ def _swap(
         if not (is_same_run and usual_name(name) in files):
             (folder / name).unlink()
             del ours[name]
+    if old is not None and not is_same_run:
+        curve_file.path_in(folder, old.id).unlink(missing_ok=True)
 
     names = {usual: choose_name(usual, ours, is_taken) for usual in files}
     new = {names[usual]: [fingerprint(content)] for usual, content in files.items()}

@@ -39,6 +39,7 @@ class Fit(LiveRun):
     ) -> None:
         if self.is_open and not self._has_started:
             self._has_started = True
+            self.is_alone, self.curves.first_step = trainer.world_size == 1, trainer.global_step
             try:
                 self._source = LightningSource(
                     trainer, self.settings, observers, on_answer, self.note_reading

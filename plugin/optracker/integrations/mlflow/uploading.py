@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from optracker.errors import OpTrackerError
 from optracker.errors.redaction import redact_config
+from optracker.integrations.mlflow import curve_file
 from optracker.integrations.mlflow.artifacts import log_files
 from optracker.integrations.mlflow.manifest import RUNNING, Manifest
 from optracker.integrations.mlflow.runs import LoggedRun, experiment_of, find_run
@@ -27,10 +28,16 @@ _METRICS_PER_BATCH = 800
 def upload(
     manifest: Manifest, files: Mapping[str, bytes], folder: Path, limit_s: float
 ) -> LoggedRun:
-    """Logs these files, by their usual names. `folder` is the run's own."""
-    uri = manifest.destination.tracking_uri
+    """Logs these files, by their usual names, and the curves. `folder` is the run's own."""
+    points = curve_file.read(folder, manifest.id)
+
+    def log(connection: Connection) -> LoggedRun:
+        run = _log(connection, manifest, files, Path(scratch))
+        curve_file.log(run.run_id, manifest.id, points, connection)
+        return run
+
     with _scratch(folder) as scratch:
-        return with_store(uri, lambda store: _log(store, manifest, files, Path(scratch)), limit_s)
+        return with_store(manifest.destination.tracking_uri, log, limit_s)
 
 
 def _scratch(folder: Path) -> tempfile.TemporaryDirectory[str]:

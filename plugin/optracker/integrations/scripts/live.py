@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -50,15 +50,15 @@ class _Outcome:
 
 
 @contextmanager
-def _following(settings: Settings) -> Iterator[_Outcome]:
-    """Any loop in this process, and in the first of those that torch spawns from it."""
+def _following(settings: Settings, is_first: bool = True) -> Iterator[_Outcome]:
+    """Any loop in this process, and in those that torch spawns from it."""
     loops: list[LiveLoop] = []
     outcome, status, undo = _Outcome(), "FAILED", ExitStack()
 
     def follow(_: str) -> None:
         from optracker.integrations.scripts.live_loop import LiveLoop
 
-        loops.append(LiveLoop(settings, chosen_destination))
+        loops.append(LiveLoop(settings, chosen_destination, is_first))
         start = sys.modules["torch.multiprocessing"].start_processes
 
         def start_processes(fn: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -98,7 +98,7 @@ def _following(settings: Settings) -> Iterator[_Outcome]:
 
 
 def _work(settings: Settings, function: Callable[..., Any], rank: int, *arguments: Any) -> Any:
-    with _following(settings) if rank == 0 else nullcontext():
+    with _following(settings, is_first=rank == 0):
         return function(rank, *arguments)
 
 

@@ -8,19 +8,29 @@ from optracker.integrations.mlflow.manifest import RUNNING
 from optracker.integrations.mlflow.runs import Destination
 from optracker.integrations.publishing import Publisher, deferred_for_end
 from optracker.integrations.scripts import factory
+from optracker.loops.rank_exchange import is_one_of_several
 from optracker.loops.torch_source import TorchHooksSource
 from optracker.settings import Settings
 from optracker.signals import deferred
 
 
 class LiveLoop:
-    """Follows the loop from now on. Only rank 0 writes, logs and warns."""
+    """Follows the loop from now on. Only rank 0 writes, logs and warns.
 
-    def __init__(self, settings: Settings, destination: Callable[[], Destination | None]) -> None:
+    Args:
+        is_first: False in a spawned process that counts only as a rank of a process group.
+    """
+
+    def __init__(
+        self, settings: Settings, destination: Callable[[], Destination | None], is_first: bool
+    ) -> None:
         self._run = LiveRun(settings)
         self._new_publisher = lambda: Publisher(settings, destination())
         self._source = TorchHooksSource(
-            settings, self._answer, self._run.note_reading, lambda: not factory.has_trainer
+            settings,
+            self._answer,
+            self._run.note_reading,
+            lambda: not factory.has_trainer and (is_first or is_one_of_several()),
         )
         self._is_open = True
 
@@ -43,6 +53,6 @@ class LiveLoop:
     def _answer(self) -> None:
         with deferred(), forgiving("There is no answer before the end of the script"):
             self._run.follower = self._source.follower
+            self._run.take_trace()
             if not self._source.rank:
-                self._run.take_trace()
                 self._run.publish(self._new_publisher, RUNNING)
