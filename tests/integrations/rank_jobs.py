@@ -16,6 +16,7 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader
 
 from optracker import OpTrackerCallback
+from optracker.cli import main
 from optracker.integrations.publishing import Publisher
 from optracker.loops import rank_exchange
 from optracker.trace.timings import Rank
@@ -104,7 +105,8 @@ def ends(rank):
     else:
         exchange = rank_exchange.RankExchange.of_process()
         exchange.post(Rank(0))
-        time.sleep(0.3)
+        client = distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        client.wait(["optracker/0/3/1"])
     distributed.barrier()
     while rank == 1 and exchange._thread.is_alive():
         time.sleep(0.01)
@@ -118,17 +120,24 @@ def as_rank(job, rank, port):
     job(rank)
 
 
+def run_command(script, port):
+    sys.exit(main(["run", "optracker.output_dir=spawned", script, str(port)]))
+
+
 if __name__ == "__main__":
     Publisher.begin = Publisher.finish = lambda self, *_: self.published  # The trace is enough.
-    exit_codes = []
-    for job in (fits, ends):
+    torch.optim.Adam([torch.ones(1)])  # This imports much, once for all processes.
+    new_process, exit_codes = multiprocessing.get_context("fork").Process, []
+    for job in (fits, ends, run_command):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
-        new_process = multiprocessing.get_context("fork").Process
-        processes = [new_process(target=as_rank, args=(job, rank, port)) for rank in range(2)]
+        if job is run_command:
+            processes = [new_process(target=job, args=(sys.argv[1], port))]
+        else:
+            processes = [new_process(target=as_rank, args=(job, rank, port)) for rank in range(2)]
         for action in ("start", "join"):
             for process in processes:
                 getattr(process, action)()
         exit_codes += [process.exitcode for process in processes]
-    sys.exit(exit_codes != [0, -signal.SIGKILL, 0, 0])
+    sys.exit(exit_codes != [0, -signal.SIGKILL, 0, 0, 0])

@@ -63,11 +63,11 @@ class LiveRun:
                 self._answer_for_ranks()
 
     def take_trace(self) -> None:
-        """Build the trace of the steps so far."""
+        """Build the trace of the steps so far. The old one stays if only noise sets them apart."""
         if self.follower is not None:
             trace = self.follower.trace()
             self._post(trace)
-            self.trace, self.assessment = self._with_ranks(trace), None
+            self._adopt(trace)
 
     @deferred()
     def stop(self, exception: BaseException | None = None) -> None:
@@ -88,9 +88,7 @@ class LiveRun:
         if self._exchange is not None:
             self._exchange.close()
         if trace is not None:
-            trace = self._with_ranks(trace)
-            if self.trace is None or has_changed(self.trace, trace):
-                self.trace, self.assessment = trace, None
+            self._adopt(trace)
         if self.trace is None and isinstance(exception, torch.OutOfMemoryError | MemoryError):
             self.problem = _OUT_OF_MEMORY
 
@@ -120,6 +118,11 @@ class LiveRun:
         if self._exchange is not None:
             self._own_rank.note_trace(trace)
             self._exchange.post(self._own_rank.figures)
+
+    def _adopt(self, trace: Trace) -> None:
+        trace = self._with_ranks(trace)
+        if self.trace is None or has_changed(self.trace, trace):
+            self.trace, self.assessment = trace, None
 
     def _with_ranks(self, trace: Trace) -> Trace:
         ranks = self._exchange.ranks() if self._exchange else None

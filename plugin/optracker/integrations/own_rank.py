@@ -1,7 +1,9 @@
 """Works out the figures by which this process is compared with the job's other ranks."""
 
+import math
 from collections import deque
 from collections.abc import Collection
+from functools import partial
 from statistics import median_low
 
 from optracker.loops.readings import Reading
@@ -14,7 +16,7 @@ _COLLECTIVES = ("c10d", "gloo:", "nccl:", "record_param_comms")
 
 
 class OwnRank:
-    """Times are medians of the latest readings, so that a busy moment does not single it out."""
+    """A busy machine only adds time. So the lower quartile of the latest readings counts."""
 
     def __init__(self) -> None:
         self.figures = Rank(0)  # The exchange knows its number.
@@ -26,22 +28,24 @@ class OwnRank:
         peak_bytes = max(self.figures.peak_bytes or 0, used_bytes)
         self.figures = self.figures._replace(last_step=reading.step, peak_bytes=peak_bytes)
         if len(self._readings) >= _FEWEST_READINGS:
-            work = [part for part in reading.parts if part.kind in HOST_WORK]
+            loading, working = self._usual({"loader"}), self._usual(HOST_WORK)
+            work = [part for part in working.parts if part.kind in HOST_WORK]
             self.figures = self.figures._replace(
                 step_ms=median_low(each.step_ms for each in self._readings),
-                data_wait_ms=self._usual_ms({"loader"}),
-                host_work_ms=self._usual_ms(HOST_WORK),
+                data_wait_ms=_time_ms({"loader"}, loading),
+                host_work_ms=_time_ms(HOST_WORK, working),
                 host_work=max(work, key=lambda part: part.time_ms, default=None),
             )
 
     def note_trace(self, trace: Trace) -> None:
         self.figures = self.figures._replace(computing_ms=_computing_ms(trace))
 
-    def _usual_ms(self, kinds: Collection[TimeKind]) -> float:
-        return median_low(
-            sum((part.time_ms for part in reading.parts if part.kind in kinds), 0.0)
-            for reading in self._readings
-        )
+    def _usual(self, kinds: Collection[TimeKind]) -> Reading:
+        return sorted(self._readings, key=partial(_time_ms, kinds))[len(self._readings) // 4]
+
+
+def _time_ms(kinds: Collection[TimeKind], reading: Reading) -> float:
+    return sum((part.time_ms for part in reading.parts if part.kind in kinds), 0.0)
 
 
 def _computing_ms(trace: Trace) -> float | None:
@@ -57,8 +61,15 @@ def _computing_ms(trace: Trace) -> float | None:
 
 
 def _own_ms(op: Operation, ran_on_gpu: bool) -> float:
-    """The operation's time without collectives, in which it may wait for other ranks."""
+    """The operation's time without collectives, which wait for others, and without Python."""
     if ran_on_gpu:
         return sum(k.duration_us for k in op.kernels if not is_collective(k)) / 1e3
-    communicates = any(word in call.name for call in op.call.walk() for word in _COLLECTIVES)
-    return 0.0 if communicates else op.run_time_ms or 0.0
+    names = [call.name for call in op.call.walk()]
+    if any(word in name for name in names for word in _COLLECTIVES):
+        return 0.0
+    times_us = (op.start_us, op.end_us, *op.child_spans_us)
+    total_us, reached_us = 0.0, -math.inf
+    for name, start_us, end_us in zip(names, times_us[::2], times_us[1::2], strict=False):
+        if name.startswith("aten::") and start_us >= reached_us:
+            total_us, reached_us = total_us + end_us - start_us, end_us
+    return total_us / 1e3

@@ -103,6 +103,8 @@ class Publisher:
 
     def begin(self, trace: Trace) -> None:
         """Saves the trace, and leaves the rest to another process."""
+        if trace is self._trace:
+            return
         with deferred():
             answer = self.save(trace, RUNNING)
             if self.published.folder is not None:

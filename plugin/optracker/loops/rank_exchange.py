@@ -22,7 +22,7 @@ from optracker.trace.timings import Rank, StepPart
 distributed: Any = torch.distributed  # Its stores are untyped, and some builds lack them.
 
 CLOSING_LIMIT_S = 3.0
-"""How long rank 0 waits at its end for the last report of each rank that it has heard from."""
+"""How long rank 0 waits at its end for the other ranks' last reports."""
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 1.0
 _CONNECTING_LIMIT_S = 10.0
@@ -63,7 +63,7 @@ class RankExchange:
         self._thread.join(CLOSING_LIMIT_S + _LONGEST_PAUSE_S)
 
     def ranks(self) -> tuple[Rank, ...] | None:
-        """All ranks' figures, or None if no other rank's have come.
+        """The figures that have come, or None if no other rank's have.
 
         Ranks report at different moments. So each counts as level with rank 0, unless it failed to
         answer at the end.
@@ -73,13 +73,13 @@ class RankExchange:
             return None
         ranks, level = [own], own.last_step or 0
         for number, report in enumerate(reports, 1):
-            if not report.strip():
-                ranks.append(Rank(number))
-                continue
-            rank = _decoded(report)
             is_silent = self._has_asked_all and not report.startswith(_LAST)
-            last_step = min(rank.last_step or 0, level - 1) if is_silent else level
-            ranks.append(rank._replace(last_step=last_step))
+            if report.strip():
+                rank = _decoded(report)
+                last_step = min(rank.last_step or 0, level - 1) if is_silent else level
+                ranks.append(rank._replace(last_step=last_step))
+            elif is_silent:
+                ranks.append(Rank(number))
         return tuple(ranks)
 
     def _run(self) -> None:
@@ -98,9 +98,12 @@ class RankExchange:
             self._report(store) if self.rank else self._gather(store)
 
     def _report(self, store: Any) -> None:
-        sent, is_last = None, False
+        sent, is_last, ask_at_s = None, False, time.monotonic() + _LONGEST_PAUSE_S
         while not is_last and self._is_served():
-            is_last = self._is_closing or not distributed.is_initialized() or store.check(["end"])
+            is_last = self._is_closing or not distributed.is_initialized()
+            # Unlike a write, a read fails aloud if the server goes meanwhile. So reads are rare.
+            if not is_last and time.monotonic() >= ask_at_s:
+                is_last, ask_at_s = store.check(["end"]), time.monotonic() + _LONGEST_PAUSE_S
             if is_last or sent is not self._own:
                 sent = self._own
                 store.set(str(self.rank), (_LAST.decode() if is_last else "") + json.dumps(sent))
@@ -112,7 +115,7 @@ class RankExchange:
         for key in keys:
             store.append(key, " ")  # A read of a key that does not exist would wait for it.
         give_up_s = None
-        while distributed.is_initialized() and self._is_served():
+        while self._is_served() and distributed.is_initialized():
             if self._is_closing and give_up_s is None:
                 give_up_s = time.monotonic() + CLOSING_LIMIT_S
                 store.set("end", "")
@@ -120,7 +123,7 @@ class RankExchange:
             self._reports = store.multi_get(keys)
             if give_up_s is None:
                 self._pause()
-            elif is_late or all(r.startswith(_LAST) for r in self._reports if r.strip()):
+            elif is_late or all(report.startswith(_LAST) for report in self._reports):
                 self._has_asked_all = True
                 return
             else:
