@@ -55,7 +55,7 @@ def test_cuda_graphs_leave_the_host_almost_nothing():
         for c in (False, True, "reduce-overhead")
     ]
     assert ask[0].host_time_ms > ask[1].host_time_ms > 4 * ask[2].host_time_ms
-    assert ask[1].memory == ask[2].memory
+    assert ask[1].peak_memory_bytes < ask[2].peak_memory_bytes < 1.01 * ask[1].peak_memory_bytes
 
 
 def inductors_bytes(function, x):

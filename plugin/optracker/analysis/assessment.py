@@ -13,6 +13,7 @@ from optracker.analysis.verdict import verdict
 from optracker.devices import Device, distinct, find_device
 from optracker.errors import OpTrackerError
 from optracker.prediction import Prediction, predict
+from optracker.prediction.growth import growth_notes
 from optracker.settings import Settings
 from optracker.trace import Trace
 
@@ -79,7 +80,8 @@ class Assessment:
     def notes(self) -> list[str]:
         """What a reader should know about the trace and the headline prediction."""
         step = self.headline.prediction
-        notes = [*filter(None, [unmodelled_note(step)]), *self.trace.notes, *step.notes]
+        notes = [*growth_notes(step.kept), *filter(None, [unmodelled_note(step)])]
+        notes += [*self.trace.notes, *step.notes]
         return list(dict.fromkeys([*notes, *self.goal.notes(self.headline)]))
 
 

@@ -4,70 +4,24 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from optracker.analysis import units
 from optracker.analysis.verdict import verdict
 from optracker.devices import Device
 from optracker.devices.rent import Rent, as_rented, rent
 from optracker.prediction import Prediction, predict
+from optracker.prediction.growth import validation_batches_per_step
 from optracker.prediction.resolving import job_layout
+from optracker.prediction.run_length import Batching, RunLength
 from optracker.settings import Settings
-from optracker.trace import RunFacts, Trace
+from optracker.trace import Trace
 
 NOMINAL_STEPS = 10_000
 """A run of unknown length is ranked and shown at this many steps of one GPU."""
 
 _MS_PER_HOUR = 3_600_000
 _E = TypeVar("_E", bound="Estimate")
-
-
-class RunLength(NamedTuple):
-    """`steps`, each on `samples` samples over all GPUs.
-
-    If `shared`, the run's samples are fixed, so that more GPUs or a larger batch need fewer steps.
-    If `divisible`, a last step on a part of a batch takes that part of the time.
-    """
-
-    steps: int | None
-    samples: int
-    shared: bool
-    divisible: bool = False
-
-    @classmethod
-    def of(cls, facts: RunFacts, total_steps: int | None) -> "RunLength":
-        known = total_steps or facts.planned_steps
-        job = _Batching.of_job(facts)
-        samples = math.prod(job if known else job._replace(ranks=1))
-        if total_steps is None and facts.planned_steps:
-            return cls(facts.planned_steps, samples, facts.steps_follow_epochs is not False)
-        return cls(total_steps, samples, True)
-
-    def steps_of(self, samples: int) -> float | None:
-        if self.steps is None or not self.shared:
-            return self.steps
-        steps = self.steps * self.samples / samples
-        return steps if self.divisible else math.ceil(steps)
-
-
-class _Batching(NamedTuple):
-    batch_size: int
-    accumulation: int
-    ranks: int
-
-    @classmethod
-    def of_job(cls, facts: RunFacts) -> "_Batching":
-        """The batching of the real job, of which a dry run traces only a part."""
-        asked = facts.what_ifs or {}
-        return cls(
-            int(asked.get("batch_size") or facts.batch_size or 1),
-            int(asked.get("accumulation") or facts.accumulation or 1),
-            max((facts.world_size or 1) // int(asked.get("tensor_parallel") or 1), 1),
-        )
-
-    @classmethod
-    def of(cls, step: Prediction) -> "_Batching":
-        return cls(step.options.batch_size or 1, step.options.accumulation, step.options.ranks)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -108,7 +62,12 @@ class Estimate:
     ) -> _E:
         """Build the estimate around a prediction that has been made already."""
         length = RunLength.of(trace.facts, settings.total_steps)
-        return cls(trace, prediction, what_if, length, _rent(prediction.device, what_if, settings))
+        rented = _rent(prediction.device, what_if, settings)
+        return cls(trace, prediction.over(length), what_if, length, rented)
+
+    def over(self: _E, length: RunLength) -> _E:
+        """This estimate for a run of another length, which decides whether its growth fits."""
+        return replace(self, prediction=self.prediction.over(length), length=length)
 
     @property
     def gpus(self) -> int:
@@ -143,22 +102,15 @@ class Estimate:
     @cached_property
     def validation_ms(self) -> float | None:
         """What validation adds to the run for each step. None if it is left out."""
-        facts = self.trace.facts
-        if facts.validation_batches_per_step is None or not self.trace.validation:
+        batches = validation_batches_per_step(self.trace, self.prediction.options)
+        if batches is None or not self.trace.validation:
             return None
-        job, predicted = _Batching.of_job(facts), _Batching.of(self.prediction)
-        batches = facts.validation_batches_per_step * predicted.accumulation / job.accumulation
-        if facts.validation_follows_epochs is False:
-            # It comes every so many training batches, and more ranks share its own.
-            batches *= job.ranks / predicted.ranks
-        else:
-            batches *= predicted.batch_size / job.batch_size
         return batches * (self.prediction.validation_batch_ms or 0.0)
 
     @cached_property
     def occasional_ms(self) -> float:
         """What the costs that come now and then add to the run for each step."""
-        job, predicted = _Batching.of_job(self.trace.facts), _Batching.of(self.prediction)
+        job, predicted = Batching.of_job(self.trace.facts), Batching.of(self.prediction.options)
         epochs_ratio = math.prod(predicted) / math.prod(job)  # a larger step makes a shorter epoch
         return sum(
             cost.time_ms / cost.every_steps * (epochs_ratio if cost.follows_epochs else 1)
@@ -187,7 +139,7 @@ class Estimate:
 
     @property
     def _steps(self) -> float | None:
-        return self.length.steps_of(math.prod(_Batching.of(self.prediction)))
+        return self.length.steps_of(math.prod(Batching.of(self.prediction.options)))
 
     @property
     def hours(self) -> float | None:

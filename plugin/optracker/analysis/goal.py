@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from optracker.analysis import units
 from optracker.analysis.estimate import Estimate
-from optracker.analysis.verdict import memory_need
+from optracker.analysis.verdict import filling, memory_need
 from optracker.settings import Settings
 
 E = TypeVar("E", bound=Estimate)
@@ -102,7 +102,7 @@ class Goal:
         """Say which estimate to pick or, if none will do, which comes nearest."""
         picks = self.picks(estimates)
         if not picks:
-            return self._nearest(estimates)
+            return self._nearest(estimates, names_cause=False)  # the verdict has
         return " ".join(
             f"{title}{self._scope(pick) if position == 0 else ''}: {_described(pick, estimates)}. "
             f"{self.ties(title, pick, estimates)}".rstrip()
@@ -151,8 +151,14 @@ class Goal:
         unchecked = self.limits and estimate.steps is None
         return [f"Set total_steps to check the run against {self.limits}."] if unchecked else []
 
-    def _nearest(self, estimates: Sequence[Estimate]) -> str:
+    def _nearest(self, estimates: Sequence[Estimate], names_cause: bool = True) -> str:
         fitting = [estimate for estimate in estimates if not estimate.prediction.overflows]
+        if not fitting and (filled := [each for each in estimates if each.prediction.fills_up]):
+            last = max(filled, key=_share_of_run_that_fits)
+            fits = "fits" if last.prediction.fits is False else "may fit"
+            cause = f", and is {filling(last.prediction)}" if names_cause else ""
+            name = _named(last, estimates)
+            return f"The run {fits} on none of these. {name} lasts the longest{cause}."
         if not fitting:
             nearest = min(estimates, key=_memory_overshoot)
             step = nearest.prediction
@@ -204,6 +210,10 @@ def _time_then_cost(estimate: Estimate) -> tuple[float, float]:
 
 _BY_COST, _BY_TIME = ("Cheapest", _cost_then_time), ("Fastest", _time_then_cost)
 _RANKINGS = {"cost": (_BY_COST, _BY_TIME), "time": (_BY_TIME, _BY_COST)}
+
+
+def _share_of_run_that_fits(estimate: Estimate) -> float:
+    return (estimate.prediction.out_of_memory_step or 0) / (estimate.steps or 1)
 
 
 def _memory_overshoot(estimate: Estimate) -> float:

@@ -24,13 +24,13 @@ def largest_batch(predict_at: Callable[[int], Prediction], start: int = 1) -> in
         prediction = predict_at(size)
         if prediction.peak_memory_bytes is None:
             raise OpTrackerError("The trace does not tell the memory, so no batch size is found.")
-        if not prediction.overflows:
+        if not prediction.peak_overflows:
             fitting = size
         else:
             too_large = size
         peaks.append((size, prediction.peak_memory_bytes))
         if len(peaks) == 1:
-            size = 1 if prediction.overflows else 2 * size  # every GPU asks for these two graphs
+            size = 2 * size if fitting else 1  # every GPU asks for these two graphs
         elif len(peaks) < _GUESSES:
             size = _crossing(peaks[-2], peaks[-1], prediction.device.memory_gib * 2**30)
         else:

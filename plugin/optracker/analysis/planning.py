@@ -10,7 +10,6 @@ from typing import Any
 
 from optracker import parsing
 from optracker.analysis.assessment import devices_of
-from optracker.analysis.estimate import RunLength
 from optracker.analysis.fixed import kept_batch, pinned
 from optracker.analysis.goal import Goal
 from optracker.analysis.largest_batch import largest_batch
@@ -25,6 +24,7 @@ from optracker.devices import Device, catalogue
 from optracker.devices.offers import cloud_devices, instance_of
 from optracker.devices.rent import as_rented, rent
 from optracker.errors import OpTrackerError
+from optracker.prediction.run_length import RunLength
 from optracker.settings import SETTINGS, Settings, group
 from optracker.trace import Trace
 from optracker.what_ifs import WHAT_IFS, WhatIfs
@@ -91,7 +91,7 @@ class Plan:
             row = Row.of(self.trace, device, replace(self.settings, **changes))
         except OpTrackerError:  # the job asks for something that this GPU lacks
             return None
-        return replace(row, length=row.length._replace(shared=True))
+        return row.over(row.length._replace(shared=True))
 
 
 _KEYWORDS = {name: SETTINGS[name] for name in (*group("run"), *WHAT_IFS)}
@@ -154,7 +154,7 @@ def search(
         found = best_recipes(trace, among, space, refine_beaten=refine_beaten, progress=progress)
         rows = [_row(trace, settings, each) if isinstance(each, Trial) else each for each in found]
         outcomes += zip(among, rows, strict=True)
-        if {row.prediction.overflows for _, row in outcomes if isinstance(row, Row)} != {True}:
+        if {row.prediction.peak_overflows for _, row in outcomes if isinstance(row, Row)} != {True}:
             break
     ranked = _ranked(trace, settings, outcomes)
     left_out = filter(None, [space.why_not_resized])
@@ -177,7 +177,7 @@ def at_largest_batches(
 
     def largest(choice: Choice) -> Row:
         size = largest_batch(lambda n: row_at(choice, n).prediction, trace.facts.batch_size or 1)
-        return replace(row_at(choice, size or 1), length=length, split_batch=True)
+        return replace(row_at(choice, size or 1).over(length), split_batch=True)
 
     outcomes: list[tuple[Choice, Row | OpTrackerError]] = []
     for choice in progress(choices(trace, settings, lists)):
@@ -243,7 +243,7 @@ def _check(trace: Trace, settings: Settings) -> None:
 
 def _row(trace: Trace, settings: Settings, trial: Trial) -> Row:
     row = Row.around(trace, trial.prediction, trial.what_if, settings)
-    return replace(row, length=row.length._replace(shared=True), split_batch=settings.split_batch)
+    return replace(row.over(row.length._replace(shared=True)), split_batch=settings.split_batch)
 
 
 def _ranked(

@@ -53,6 +53,8 @@ def verdict(
     keeps_batch = not split_batch and mixing(trace) is not None
     name = step.device.name
     bound = f"bound by {_BOUNDS[step.bound_by]}{_evidence(trace, step)}"
+    if step.fills_up:
+        return _of_growth(step, bound)
     if step.fits is False:
         need = memory_need(step)
         finding = f"On {name} the step does not fit (it needs {need}) and would be {bound}."
@@ -64,7 +66,25 @@ def verdict(
 
 
 def memory_need(step: Prediction) -> str:
-    return f"{units.gib(step.peak_memory_bytes or 0)} of {step.device.memory_gib:.1f} GiB"
+    need = f"{units.gib(step.peak_memory_bytes or 0)} of {step.device.memory_gib:.1f} GiB"
+    return f"{need} at first and is {filling(step)}" if step.fills_up else need
+
+
+def filling(step: Prediction) -> str:
+    """When the GPU is full, and why."""
+    of_run = "" if step.run_steps is None else f" of {math.ceil(step.run_steps):,}"
+    return f"full near step {step.out_of_memory_step:,}{of_run}, since {step.leaks[0].cause}"
+
+
+def _of_growth(step: Prediction, bound: str) -> str:
+    if step.fits is False:
+        fit = "the run does not fit: the GPU is"
+    else:
+        fit = f"the fit depends on {units.listed(step.fit_doubts)}: the GPU would be"
+    return (
+        f"On {step.device.name} the step is {bound}, and {fit} {filling(step)}. "
+        "Keep .item() or .detach().cpu(), not the tensor."
+    )
 
 
 def _evidence(trace: Trace, step: Prediction) -> str:
@@ -157,7 +177,7 @@ def _changed(
     trace: Trace, step: Prediction, what_if: Mapping[str, Any], change: Mapping[str, Any]
 ) -> Prediction | None:
     try:
-        return predict(trace, step.device, **{**what_if, **change})
+        return predict(trace, step.device, **{**what_if, **change}).over(step.length)
     except OpTrackerError:
         return None
 
@@ -182,6 +202,8 @@ def _way_to_fit(
         )
         choice = Choice(step.device, settled | {"gpus": count, "nodes": nodes})
         (found,) = best_recipes(trace, [choice], space, margin=_FEWEST_CHANGES, nearest=False)
+        if isinstance(found, Trial) and found.prediction.over(step.length).fills_up:
+            return elsewhere  # the notes name what builds up, which no recipe cures
         if isinstance(found, Trial) and found.prediction.fits:
             changes = described(found.recipe, now, count, bool(step.options.batch_size))
             where = "" if count == gpus else f" on {count} GPUs"

@@ -83,6 +83,7 @@ class Recording:
         hints: Times at which the training loop said that a phase begins.
         default_module: The module of forward work that is inside no module's call.
         parameter_modules: The module of each of `Trace.parameters`.
+        addresses: Of each storage of the step. Building the step fills them in.
     """
 
     events: list[Event]
@@ -95,6 +96,7 @@ class Recording:
     hints: Sequence[tuple[int, Phase]] = ()
     default_module: str | None = None
     parameter_modules: Sequence[str | None] = ()
+    addresses: Sequence[int] = ()
 
 
 def nest(events: Iterable[Event]) -> list[Event]:

@@ -25,7 +25,11 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 class Inventory:
-    """The parameters and optimizers of a run, and the sightings of its current step."""
+    """The parameters and optimizers of a run, and the sightings of its current step.
+
+    Attributes:
+        storages: Those of the step's sightings, by their addresses.
+    """
 
     def __init__(
         self,
@@ -34,7 +38,8 @@ class Inventory:
     ) -> None:
         self.parameters: list[Parameter] = []
         self.optimizers: list[Optimizer] = []
-        self._address_of, self._device_of = address_of, device_of
+        self.storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self.address_of, self._device_of = address_of, device_of
         self._positions_by_name: dict[str, int] = {}
         self._positions_by_id: dict[int, int] = {}
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
@@ -88,6 +93,7 @@ class Inventory:
 
     def take_sightings(self) -> list[Sighting]:
         self._watches.clear()
+        self.storages = {}
         sightings, self._sightings = self._sightings, []
         return sightings
 
@@ -116,7 +122,7 @@ class Inventory:
                     self._sight(inner, role, parameter, watch)
             return
         try:
-            storage, address = tensor.untyped_storage(), self._address_of(tensor)
+            storage, address = tensor.untyped_storage(), self.address_of(tensor)
         except RuntimeError:  # not every kind of tensor has a storage
             return
         size_bytes = storage.nbytes()
@@ -127,6 +133,7 @@ class Inventory:
         dtype, device = dtype_name(tensor.dtype), self._device_of(tensor)
         sightings, position = self._sightings, len(self._sightings)
         sightings.append(Sighting(now_ns(), address, size_bytes, role, dtype, device, parameter))
+        self.storages[address] = weakref.ref(storage)
         if watch:
 
             def note_free(_: object) -> None:

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from optracker.capture import clock, inspection
+from optracker.capture.backend import backend_of
 from optracker.capture.build.builder import CallTable, build_step, with_metrics
 from optracker.capture.build.kernels import Activity, DeviceEvent, RuntimeCall, attach_kernels
 from optracker.capture.events import Recording
+from optracker.capture.growth.review import GrowthFinder
+from optracker.capture.growth.watchlist import Watchlist
 from optracker.capture.inventory import Inventory
 from optracker.capture.live.context import Context
 from optracker.capture.live.kineto_device import device_activity, is_hosts, without_repeated_syncs
@@ -38,6 +41,10 @@ _INEXACT_LINES = (
 )
 _COMPILED = "torch.compile compiled during a tracked step, whose time includes that."
 _INFERRED = "The device did not report its allocations, so memory is worked out from what was read."
+_GRAPHED = (
+    "The step replays CUDA graphs, which show no allocations. Its memory is all that the allocator "
+    "had reserved, and is unknown under what-ifs."
+)
 _UNTIMED = "The step ran on a device whose kernels were not recorded, so operations have no times."
 
 
@@ -53,6 +60,8 @@ class Session:
     Attributes:
         line_uses: What each of the user's lines did with its time in the live steps.
         has_compiled: Whether torch.compile was at work in the latest training step.
+        growth: What the tracked steps have left behind. The loop's follower tells them the time.
+        validation_length: The most validation batches that have come in a row.
     """
 
     def __init__(
@@ -72,12 +81,15 @@ class Session:
         self.notes: list[str] = []
         self.line_uses = LineUses()
         self.has_compiled = False
-        self._model = model
+        self.model = model
         self._max_steps = max_steps
         self._storages = storages
         self._inventory = (
             Inventory(storages.address, storages.device_type) if storages else Inventory()
         )
+        self.growth = GrowthFinder(self._inventory.address_of, is_dry=storages is not None)
+        self.validation_length = 0
+        self._graphed: dict[str, int] = {}
         self._calls: CallTable = {}
         self._modules: dict[str, str] = {}
         self._facts: dict[str, Any] = {}
@@ -94,23 +106,28 @@ class Session:
     def active(self) -> bool:
         return self._recorder is not None
 
+    @property
+    def _watchlist(self) -> Watchlist:
+        return self.growth.validation if self._validating else self.growth.training
+
     def start(self, index: int, *, validating: bool = False) -> None:
         """Begin a training step or, if `validating`, a batch that goes to `validation`."""
         if self.active:
             raise OpTrackerError("A step is being tracked already. Stop it before the next.")
         if profiler_is_running():
             raise OpTrackerError("Another profiler is running, and PyTorch allows only one.")
-        modules = {} if self._model is None else dict(self._model.named_modules())
+        modules = {} if self.model is None else dict(self.model.named_modules())
         self._modules |= {name: type(module).__name__ for name, module in modules.items()}
         self._index, self._hints, self._on_gpu = index, [], self._may_use_gpu()
         is_live = self._storages is None
-        self._device = inspection.accelerator_of(self._model) if is_live else None
+        self._device = inspection.accelerator_of(self.model) if is_live else None
         self._validating, self.has_compiled = validating, False
+        self._watchlist.now = index
         clock.align(spans_of)
         context = Context(
             {id(module): name for name, module in modules.items()},
             self._autocast_device(),
-            lambda optimizer: self._inventory.see_gradients(optimizer, self._model),
+            lambda optimizer: self._inventory.see_gradients(optimizer, self.model),
             self._step_aside,
             MAX_OPERATIONS if is_live else math.inf,
         )
@@ -118,7 +135,7 @@ class Session:
             context, lambda: Profiler(gpu=self._on_gpu, memory=is_live, device=self._device)
         )
         try:
-            self._inventory.look(self._model, watch=True)
+            self._inventory.look(self.model, watch=True)
             self._recorder.resume()
         except BaseException:
             self.discard()
@@ -135,6 +152,7 @@ class Session:
                 step = self._build(recorder)
         finally:
             self.discard()
+        self._watchlist.now += 1
         if self._validating:
             self.validation.append(step)
         else:
@@ -174,7 +192,7 @@ class Session:
     def note_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         """Sight the gradients of an optimizer whose `step` is never called."""
         if self.active:
-            self._inventory.see_gradients(optimizer, self._model)
+            self._inventory.see_gradients(optimizer, self.model)
 
     @property
     def context(self) -> Context:
@@ -194,9 +212,10 @@ class Session:
             "origin": "live" if self._storages is None else "dry",
             "optimizers": tuple(self._inventory.optimizers),
             "precision": inspection.precision_of(self.steps, parameters),
-            **inspection.model_facts(self._model),
+            **inspection.model_facts(self.model),
             **self._facts,
             "peak_allocated_bytes": self._peak_gpu_bytes or None,
+            **self._graphed,
         }
         notes = list(self.notes)
         if self._compiled_in.intersection(step.index for step in self.steps):
@@ -216,10 +235,10 @@ class Session:
     def _may_use_gpu(self) -> bool:
         if self._storages is not None or not torch.cuda.is_available():
             return False
-        return self._model is None or torch.cuda.is_initialized()
+        return self.model is None or torch.cuda.is_initialized()
 
     def _autocast_device(self) -> str:
-        weight = None if self._model is None else next(self._model.parameters(), None)
+        weight = None if self.model is None else next(self.model.parameters(), None)
         if self._storages is not None:
             return "cuda"
         if weight is not None and torch.amp.is_autocast_available(weight.device.type):
@@ -255,7 +274,7 @@ class Session:
         return Outline.of(hosts, moments_ns, recorder.context.course)
 
     def _build_anew(self, recorder: Recorder) -> Step:
-        self._inventory.look(self._model, watch=False)
+        self._inventory.look(self.model, watch=False)
         context, stretches_ns, log = recorder.context, recorder.stretches_ns, self._storages
         reader = Reader(log.resolve if log else None, self._device.type if self._device else "cpu")
         for results in recorder.results:
@@ -265,6 +284,7 @@ class Session:
         reader.leave_to_loader(recorder.muted_ns)
         if log is None and not reader.compiled:
             self.line_uses.learn(context.lines, reader.events, stretches_ns)
+        seen = self._inventory.storages
         sightings, allocations = self._inventory.take_sightings(), reader.allocations
         if reader.tensors and not self._on_gpu:
             allocations = inferred_allocations(reader.events, reader.tensors, sightings)
@@ -282,16 +302,25 @@ class Session:
             # A loop that gives hints runs the model's own `training_step`.
             default_module="" if self._hints else None,
             parameter_modules=[
-                p.module for p in self._inventory.parameters if self._model is not None
+                p.module for p in self._inventory.parameters if self.model is not None
             ],
         )
         if log is not None:
             recording = log.amend(recording)
         self._detect(reader, context)
-        return build_step(recording, self._index, self._calls)
+        step = build_step(recording, self._index, self._calls)
+        self._watchlist.add(step, recording, context.lines, seen, log is None or log.has_grown())
+        return step
 
     def _detect(self, reader: Reader, context: Context) -> None:
         self._peak_gpu_bytes = max(self._peak_gpu_bytes, reader.peak_gpu_bytes)
+        if reader.replays_graphs and (totals := backend_of(self._device).memory()):
+            # The peak may be that of something earlier, and only the script may reset it.
+            self._graphed = {
+                "peak_allocated_bytes": min(totals.peak_allocated_bytes, totals.reserved_bytes),
+                "graphed_reserved_bytes": totals.reserved_bytes,
+            }
+            self._note(_GRAPHED)
         self._note(_INEXACT_LINES, not context.lines_are_exact)
         self.has_compiled = reader.compiled and not self._validating
         if self._facts and self._validating:

@@ -100,7 +100,8 @@ class OperationTracker:
                 "No step has been tracked. Run one inside `with tracker.track():`, with no other "
                 "profiler running and without enabled=false in OPTRACKER_OVERRIDES."
             )
-        return self._session.trace()
+        self._session.growth.look()
+        return self._session.growth.completed(self._session.trace())
 
     def push_observer(self, observer: Observer) -> None:
         self._session.observers.push(observer)

@@ -22,6 +22,7 @@ from optracker.trace import Listing, Step, Trace
 _SPARSE = "Sparse gradients were traced as dense ones, so time and memory are overstated."
 _MOST_PREFETCHED = 2
 _MOST_BATCHES = 2**16
+_PROBES = 2
 
 
 class Traced(BaseException):
@@ -45,12 +46,16 @@ class _Phase:
 class DryFollower:
     """Told where steps begin and end, after a first one has made the optimizer's state.
 
+    If a traced step leaves more behind than it found, two more steps are run. These probes only
+    tell growth from state that is made once.
+
     Args:
         report: Told what is going on, for a person who waits.
 
     Attributes:
         model: The modules that are traced, once the first step has begun.
         wants_more_kinds: Whether the loop's steps differ, and further ones count as typical too.
+        periods: The traced steps of an epoch and the batches of a validation, if a source knows.
     """
 
     def __init__(
@@ -68,6 +73,9 @@ class DryFollower:
         self._typical_elements = self._waited = 0
         self._phases = [_Phase(0.0)]
         self.wants_more_kinds = self._is_largest = False
+        self.periods: tuple[int | None, int | None] | None = None
+        self._step = self._probes_left = 0
+        self._may_grow = False
         self._swallowed: str | None = None  # an error that was raised in the step
 
     @property
@@ -98,6 +106,7 @@ class DryFollower:
             )
         elements = sum(tensor.numel() for tensor in batch_tensors(batch))
         storages, feeds = self._dry.mode.storages, self._dry.feeds
+        self._step += 1
         if self.session is None:
             self.model = model()
             self.session = Session(self.model, listing=self._listing, storages=storages)
@@ -117,6 +126,7 @@ class DryFollower:
         self._ask_for_largest(not self.wants_more_kinds)  # this step's batch has been drawn
         storages.restart()
         self.session.start(1 + len(self.session.steps))
+        self.session.growth.training.now = self._step
         self.session.context.watch_exceptions(self._note_exception)
         self.session.note_optimizers(optimizers)
         self._note_batch(batch)
@@ -126,13 +136,15 @@ class DryFollower:
         assert self.session is not None
         self.report("tracing a validation batch")
         self._dry.mode.storages.restart()
-        self.session.start(0, validating=True)
+        self.session.start(self.session.growth.validation.now, validating=True)
         self.session.note_batch(batch_tensors(batch))
         self.session.hint("forward")
 
     def end_validation(self) -> None:
+        """End a batch whose source counts for itself what the others keep."""
         assert self.session is not None
         self.session.stop()
+        self.session.growth.validation.cohorts.clear()
 
     @contextmanager
     def trying_validation(self) -> Iterator[None]:
@@ -145,19 +157,21 @@ class DryFollower:
             reason = str(explanation(error) or error).partition("\n")[0]
             self._dry.notes.append(f"Validation is left out: {reason.split(', and a dry run')[0]}.")
         finally:
+            self._probes_left = 0
             self.discard()
 
     def _note_exception(self, error: BaseException, line: Line) -> None:
-        if line is not None and self._swallowed is None and breaks_step(error, line[0]):
+        if line and not (self._swallowed or self._probes_left) and breaks_step(error, line[0]):
             self._swallowed = f"{line[0]}:{line[1]} raised {describe(error)}"
 
     def end(self, next_batch: Any = None) -> None:
         """End a step, and raise `Traced` after the last one that is wanted."""
-        if self.finish(next_batch) is not None:
+        if self.is_recording:
+            self.finish(next_batch)
             self.leave_if_done()
 
     def finish(self, next_batch: Any = None) -> Step | None:
-        """End a step, and return it. None if none was being recorded."""
+        """End a step, and return it. None if none was being recorded, or only a probe."""
         if self.session is None or not self.session.active:
             return None
         if self._swallowed is not None:
@@ -166,12 +180,22 @@ class DryFollower:
         if next_batch is not None:  # its copy to the device stands for that of this step's batch
             self._note_batch(next_batch)
         step, phase = self.session.stop(), self._phases[-1]
-        if step is not None and step is self.session.steps[-1]:  # and no batch of validation
+        is_training, growth = step is self.session.steps[-1], self.session.growth
+        if self._probes_left:
+            self._probes_left -= 1
+            (self.session.steps if is_training else self.session.validation).pop()
+            growth.look()
+            return None
+        if step is not None and is_training:
             if self._is_largest:
                 phase.largest = step
             else:
                 phase.typical.append(step)
             self._ask_for_largest(self._wants_largest)
+        watchlist = growth.training if is_training else growth.validation
+        self._may_grow |= bool(watchlist.cohorts[-1].survivors)
+        if self._may_grow and self._has_all_steps:
+            self._may_grow, self._probes_left = False, _PROBES
         return step
 
     def keep_batch_size(self) -> None:
@@ -192,7 +216,7 @@ class DryFollower:
         try:
             yield
         except (Traced, SystemExit, Exception):
-            is_enough = self.is_done or self.wants_more_kinds
+            is_enough = self._has_all_steps or self.wants_more_kinds
             if not is_enough and (self.is_recording or self._swallowed is None):
                 raise
         if self._swallowed is not None and not self.wants_more_kinds:
@@ -203,6 +227,10 @@ class DryFollower:
 
     @property
     def is_done(self) -> bool:
+        return self._has_all_steps and not self._probes_left
+
+    @property
+    def _has_all_steps(self) -> bool:
         has_all_sizes = self._phases[-1].largest or not any(feed.varies for feed in self._feeds)
         return self._wants_largest and bool(has_all_sizes)
 
@@ -232,7 +260,9 @@ class DryFollower:
         if len(self._feeds) == 1:
             dry.spec |= self._feeds[0].made_by
         facts = {"batch_size": samples, "accumulation": batches, **self._data_facts(batches)}
-        return session.trace(**facts | dry.run_facts(self.model))
+        trace = session.trace(**facts | dry.run_facts(self.model))
+        lengths = [feed.length // batches for feed in self._feeds if feed.length]
+        return session.growth.completed(trace, *self.periods or (min(lengths, default=None), None))
 
     def _weighed_steps(self) -> list[Step]:
         phases = [phase for phase in self._phases if phase.typical]

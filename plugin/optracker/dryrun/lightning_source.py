@@ -7,6 +7,7 @@ from optracker.dryrun.follower import DryFollower, Traced
 from optracker.dryrun.phases import Phases
 from optracker.dryrun.state import DryState
 from optracker.jobs import lightning
+from optracker.loops.memory_watch import periods_of
 
 _NO_UPDATE = "an optimizer that does not update in every batch"
 _MOST_EPOCHS = 8
@@ -48,6 +49,7 @@ class _Fit:
             trainer.fit_loop.epoch_loop.val_loop.setup_data()
             trainer.training = True
         dry.validation_facts = lightning.validation_facts(trainer, dry.spec.planned_steps)
+        self._steps.periods = periods_of(trainer, step_batches=1)
         self._phases = Phases(trainer, dry)
         trainer.check_val_every_n_epoch = sys.maxsize
         trainer.fit_loop.max_epochs = trainer.fit_loop.epoch_loop.max_steps = -1

@@ -18,13 +18,12 @@ class ValidationTracker:
         self._session = session
         self._levels: list[int] = []  # of the batches that the session keeps
         self._level = self._count = 0
+        self._after_step = self._first = 0  # the latest validation's step and its first batch
         self._is_stand_in = self._replaces = True
 
-    def arrive(self, batch: Any, is_sanity_check: bool = False) -> None:
-        if is_sanity_check:  # no profiler may run before the plain steps are timed
-            return
+    def arrive(self, batch: Any) -> None:
         level, mix, is_cold = level_of(elements_of(batch)), self.mix, not self._count
-        self._count += 1
+        self._note_arrival()
         wanted = (
             self._is_stand_in
             or mix.matters_for_time(level)
@@ -40,6 +39,14 @@ class ValidationTracker:
         self._session.start(self._count - 1, validating=True)
         self.tracking = True
         self._session.note_batch(batch)
+
+    def _note_arrival(self) -> None:
+        session, step = self._session, self._session.growth.training.now
+        if step != self._after_step:
+            self._after_step, self._first = step, self._count
+        session.growth.validation.now = self._count
+        self._count += 1
+        session.validation_length = max(session.validation_length, self._count - self._first)
 
     def end_batch(self) -> None:
         self.tracking = False

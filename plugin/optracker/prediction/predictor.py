@@ -19,10 +19,11 @@ from optracker.prediction.anchor.origin import find_origin
 from optracker.prediction.anchor.scaling import Anchored, anchor_steps, changes_nothing
 from optracker.prediction.bound import bound_by
 from optracker.prediction.data import Crowding, loading
+from optracker.prediction.growth import Kept, growth_notes, kept_on_target
 from optracker.prediction.host_work import HostWork
 from optracker.prediction.libraries import libraries_of
 from optracker.prediction.options import Options
-from optracker.prediction.pipeline import graph_of
+from optracker.prediction.pipeline import folded_graphs, graph_of
 from optracker.prediction.resolving import (
     check_options,
     job_layout,
@@ -30,6 +31,7 @@ from optracker.prediction.resolving import (
     resolve_options,
 )
 from optracker.prediction.result import Memory, Obstacle, Prediction
+from optracker.prediction.run_length import RunLength
 from optracker.prediction.simulate.memory import measured_memory, peak_memory
 from optracker.prediction.simulate.modelled import TimedStep, launches, time_graph
 from optracker.prediction.simulate.replay import Task
@@ -161,6 +163,9 @@ class _Predictor:
             host_ms = self._mean([step.replay.host_ms for step in modelled])
             low_ms = min(low_ms, max(self._run_time_ms("host"), host_ms / math.exp(log_ratio)))
 
+        kept = self._kept(modelled)
+        remarks = [*growth_notes(kept), *remarks]
+        kept = tuple(each for each in kept if not each.recorded.on_host)
         remarks += dict.fromkeys(note for step in steps for note in step.graph.notes)
         remarks += (
             anchored_notes(trace, anchored, options)
@@ -203,8 +208,10 @@ class _Predictor:
             may_need_less=tuple(filter(may_lower_memory, unmodelled)),
             may_need_more=tuple(filter(may_raise_memory, unmodelled)),
             run_time_without_ms=self._run_time_ms,
+            kept=kept,
+            length=RunLength.of(trace.facts, None),
             _list_operations=partial(list_operations, steps, trace.listing),
-            _count_memory=self._memory,
+            _count_memory=partial(self._memory, kept),
             _time_validation=self._validation_batch_ms,
         )
 
@@ -271,15 +278,26 @@ class _Predictor:
             else None
         )
 
-    def _memory(self) -> Memory | None:
-        steps = [*self._steps, *self._timed(self._gpu, self._options, validation=True)]
-        if all(step.graph.has_dataflow for step in steps):
-            peaks = (peak_memory(step.graph, self._gpu, self._options.gpus) for step in steps)
+    def _kept(self, steps: list[TimedStep]) -> tuple[Kept, ...]:
+        trace, options = self._trace, self._options
+        if not trace.facts.growth:
+            return ()
+        changed = [step.graph for step in (*steps, *self._timed(self._gpu, options, True))]
+        graphs = zip(folded_graphs(trace), changed, strict=True)
+        return kept_on_target(trace, options, recorded_options(trace), graphs)
+
+    def _memory(self, kept: tuple[Kept, ...]) -> Memory | None:
+        facts, gpu, gpus = self._trace.facts, self._gpu, self._options.gpus
+        steps, validation = self._steps, self._timed(gpu, self._options, validation=True)
+        has_dataflow = all(step.graph.has_dataflow for step in (*steps, *validation))
+        if has_dataflow and facts.graphed_reserved_bytes is None:
+            held = round(sum(each.held_bytes(None) for each in kept if each.recorded.in_validation))
+            peaks = [peak_memory(step.graph, gpu, gpus) for step in steps]
+            peaks += [peak_memory(step.graph, gpu, gpus).holding(held) for step in validation]
             return max(peaks, key=sum)
-        measured_bytes = self._trace.facts.peak_allocated_bytes
-        if measured_bytes is None or not changes_nothing(self._trace, self._options):
+        if facts.peak_allocated_bytes is None or not changes_nothing(self._trace, self._options):
             return None
-        return measured_memory(measured_bytes, steps[0].graph, self._gpu, self._options.gpus)
+        return measured_memory(facts.peak_allocated_bytes, steps[0].graph, gpu, gpus)
 
     def _peak_tflops(self, totals: Totals) -> float:
         """The peak of the precision asked for, unless most products run in a faster one."""

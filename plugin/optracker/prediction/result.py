@@ -1,18 +1,23 @@
 """What `predict` returns. Every time in here is predicted, and per step."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from optracker.devices import Device
+from optracker.prediction.growth import Kept, full_at
 from optracker.prediction.options import Options
+from optracker.prediction.run_length import Batching, RunLength
 from optracker.trace import Argument, Operation
 
 BoundBy = Literal["data", "host", "bandwidth", "compute", "communication"]
 Obstacle = Literal["data", "host_work", "syncs", "host", "communication"]
 
 BLACKLISTED = "(blacklisted)"
+
+_LONGEST_RUN_STEPS = 1_000_000  # that a run of unknown length is feared to have
 
 
 class PredictedOperation(NamedTuple):
@@ -72,14 +77,23 @@ class Memory(_Parts):
     Attributes:
         allocated_bytes: What `torch.cuda.max_memory_allocated()` would say.
         reserved_bytes: That, and the allocator's cache.
+        growth_bytes: What each step keeps for good, with its share of validation. It is in no part.
     """
 
     allocated_bytes: int
     reserved_bytes: int
+    growth_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
         return sum(self)
+
+    def holding(self, held_bytes: int) -> "Memory":
+        """With tensors that earlier steps have left, which count among the other bytes."""
+        memory = Memory(*self[:-1], self.other_bytes + held_bytes)
+        memory.allocated_bytes = self.allocated_bytes + held_bytes
+        memory.reserved_bytes = self.reserved_bytes + held_bytes
+        return memory
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -104,6 +118,8 @@ class Prediction:
         anchored: Whether it is scaled from times that were measured on a GPU.
         may_need_less, may_need_more: The unmodelled settings that may lower or raise the memory.
         run_time_without_ms: The iteration, replayed with one obstacle taken away.
+        kept: What builds up on the GPU from step to step, line by line.
+        length: Of the run in which that must fit.
     """
 
     device: Device
@@ -132,6 +148,8 @@ class Prediction:
     may_need_less: tuple[str, ...]
     may_need_more: tuple[str, ...]
     run_time_without_ms: Callable[[Obstacle], float]
+    kept: tuple[Kept, ...]
+    length: RunLength
     _list_operations: Callable[[], list[PredictedOperation]]
     _count_memory: Callable[[], Memory | None]
     _time_validation: Callable[[], float | None]
@@ -141,9 +159,50 @@ class Prediction:
         """The listed operations of all tracked steps, and each step's blacklisted work as one."""
         return self._list_operations()
 
+    def over(self, length: RunLength) -> "Prediction":
+        """This prediction for a run of another length."""
+        return replace(self, length=length) if self.kept and length != self.length else self
+
+    @property
+    def run_steps(self) -> float | None:
+        return self.length.steps_of(math.prod(Batching.of(self.options)))
+
+    @cached_property
+    def _step_memory(self) -> Memory | None:
+        return self._count_memory()
+
+    @property
+    def _filling(self) -> list[Kept]:
+        """What a validation lets go at its end is in `_step_memory`."""
+        return [each for each in self.kept if not (each.is_bounded and each.recorded.in_validation)]
+
     @cached_property
     def memory(self) -> Memory | None:
-        return self._count_memory()
+        if self._step_memory is None or not self.kept:
+            return self._step_memory
+        held_bytes = sum(each.held_bytes(self.run_steps) for each in self._filling)
+        memory = self._step_memory.holding(round(held_bytes))
+        memory.growth_bytes = round(sum(each.step_bytes for each in self.leaks))
+        return memory
+
+    @property
+    def leaks(self) -> list[Kept]:
+        """What is not known to be let go again, the largest first."""
+        unbounded = (each for each in self.kept if not each.is_bounded and each.step_bytes)
+        return sorted(unbounded, key=lambda each: -each.step_bytes)
+
+    @property
+    def out_of_memory_step(self) -> int | None:
+        """The step, from 0, at which what builds up has filled the GPU, however long the run is."""
+        return self._full_at(self._filling)
+
+    def _full_at(self, kept: list[Kept]) -> int | None:
+        if self._step_memory is None:
+            return None
+        return full_at(self.device.memory_gib * 2**30 - self._step_memory.peak_bytes, kept)
+
+    def _comes_in_run(self, step: int | None) -> bool:
+        return step is not None and step < (self.run_steps or _LONGEST_RUN_STEPS)
 
     @cached_property
     def validation_batch_ms(self) -> float | None:
@@ -154,14 +213,31 @@ class Prediction:
         return None if self.memory is None else self.memory.peak_bytes
 
     @property
-    def overflows(self) -> bool:
+    def peak_overflows(self) -> bool:
         """Whether the modelled peak exceeds the GPU's memory. Searches go by this."""
         return (self.peak_memory_bytes or 0) > self.device.memory_gib * 2**30
 
     @property
+    def fills_up(self) -> bool:
+        """Whether the peak fits, and growth may fill the GPU before the run ends."""
+        is_filled = bool(self.leaks) and self._comes_in_run(self.out_of_memory_step)
+        return is_filled and not self.peak_overflows
+
+    @property
+    def overflows(self) -> bool:
+        """Whether the modelled memory runs out, at the peak or later in a run of known length."""
+        return self.peak_overflows or (self.fills_up and self.run_steps is not None)
+
+    @property
     def fit_doubts(self) -> tuple[str, ...]:
-        """The unmodelled settings that may overturn what the modelled peak says."""
-        return self.may_need_less if self.overflows else self.may_need_more
+        """What is unmodelled or unknown, and may overturn what the modelled memory says."""
+        doubts = self.may_need_less if self.overflows else self.may_need_more
+        if self.fills_up and self.run_steps is None:
+            return (*doubts, "the run's length")
+        sure = [each for each in self._filling if each.recorded.release != "unknown"]
+        if self.fills_up and not self._comes_in_run(self._full_at(sure)):
+            return (*doubts, "a release of what builds up")
+        return doubts
 
     @property
     def fits(self) -> bool | None:
@@ -184,6 +260,8 @@ class Prediction:
             verdict = "fit unknown" if self.fits is None else verdict
             peak_gib = self.peak_memory_bytes / 2**30
             memory = f"{peak_gib:.1f} of {self.device.memory_gib:.1f} GiB, {verdict}"
+            if self.fills_up:
+                memory += f" (full near step {self.out_of_memory_step:,})"
         return (
             f"Prediction for {count}{self.device.name} in {options.precision}\n"
             f"  step: {self.run_time_ms:,.2f} ms (80% range {self.low_ms:,.2f} to "

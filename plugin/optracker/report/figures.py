@@ -56,6 +56,8 @@ FIGURES = {
     "tight": Figure(_of_step("tight"), "tight"),
     "allocated_bytes": Figure(_of_memory("allocated_bytes"), "allocated_gib", units.GIB),
     "reserved_bytes": Figure(_of_memory("reserved_bytes"), "reserved_gib", units.GIB),
+    "growth_bytes": Figure(_of_memory("growth_bytes")),
+    "out_of_memory_step": Figure(_of_step("out_of_memory_step")),
     "samples_per_s": Figure(attrgetter("samples_per_s"), "samples_per_s"),
     "tokens_per_s": Figure(attrgetter("tokens_per_s"), "tokens_per_s"),
     "validation_ms_per_step": Figure(attrgetter("validation_ms")),

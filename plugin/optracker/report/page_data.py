@@ -68,6 +68,7 @@ def _gpu(estimate: Estimate) -> dict[str, Any]:
         "name": _name(step.device.name),
         "fits": step.fits,
         "tight": step.tight,
+        "fullAtStep": step.out_of_memory_step if step.fills_up else None,
         "remarks": list(_remarks(estimate)),
         "stepMs": ends_ms,
         "range": figures.step_range(step.low_ms, step.high_ms),

@@ -145,6 +145,7 @@ def _cells(row: Row, batches: bool) -> dict[str, str]:
     capacity = f"{step.device.memory_gib:.0f}"
     instances = prices.machines(row)
     doubt = " fit unknown" if step.fits is None else ""
+    doubt = doubt or (" at first" if step.fills_up else "")
     return {
         "GPUs": prices.hardware(row),
         "instances": instances,

@@ -69,9 +69,16 @@ def _gpus(assessment: Assessment) -> list[str]:
         *text.wrapped(f"Predicted in {wording.scenario(headline.prediction)}:"),
         *figures.table(headings, wording.gpu_rows(assessment)),
         *fed,
+        *_filled(assessment),
         *text.wrapped(wording.run_scope(assessment.estimates)),
         *text.wrapped(wording.throughput(headline) or ""),
     ]
+
+
+def _filled(assessment: Assessment) -> list[str]:
+    steps = assessment.predictions.items()
+    full = [f"{step.out_of_memory_step:,} on {name}" for name, step in steps if step.fills_up]
+    return text.wrapped(f"Growth fills the memory near step {', '.join(full)}.") if full else []
 
 
 def _costliest(assessment: Assessment) -> list[str]:

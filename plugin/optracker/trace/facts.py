@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from optracker.trace.growth import Growth
 from optracker.trace.timings import OccasionalCost, Rank, StepPart
 
 
@@ -78,6 +79,9 @@ class RunFacts:
         deepspeed: Its buffers, if DeepSpeed runs the job.
         unmodelled_settings: Those of the job that no prediction can follow, such as CPU offload.
         peak_allocated_bytes: Measured on the GPU, by its allocator.
+        graphed_reserved_bytes: If the step replayed CUDA graphs, whose tensors no storage shows:
+            all that the allocator had reserved, with the graphs' pools.
+        growth: What builds up from step to step.
         gpu_properties: What a profile says of its GPU, by the profiler's own keys.
         accelerator: torch's name for "other" hardware, such as "mps".
         coarse_dataflow: Whether the trace tells what each autograd node read, but not which of
@@ -148,3 +152,5 @@ class RunFacts:
     step_parts: tuple[StepPart, ...] | None = None
     occasional_costs: tuple[OccasionalCost, ...] | None = None
     ranks: tuple[Rank, ...] | None = None
+    growth: tuple[Growth, ...] | None = None
+    graphed_reserved_bytes: int | None = None

@@ -4,6 +4,7 @@ from typing import get_args
 
 from optracker.trace.columns import Lists, Mappings, Nullable, Number, Objects, Plain
 from optracker.trace.facts import DeepSpeed, Optimizer, RunFacts
+from optracker.trace.growth import Growth, Release
 from optracker.trace.schema import COUNT, DURATION, FIGURE, FLAG, POSITIVE, TEXT
 from optracker.trace.timings import OccasionalCost, Rank, StepPart, TimeKind
 
@@ -28,6 +29,12 @@ _RANK = Objects(
     dict.fromkeys(Rank._fields, Nullable(DURATION))
     | {"rank": COUNT, "last_step": Nullable(COUNT), "peak_bytes": Nullable(COUNT)}
     | {"host_work": Nullable(_STEP_PART)},
+)
+_GROWTH = Objects(
+    Growth,
+    dict.fromkeys(Growth._fields, FLAG)
+    | {"size_bytes": COUNT, "release": Plain(str, among=get_args(Release))}
+    | {"kept_steps": Nullable(POSITIVE), "source": Nullable(TEXT), "holder": Nullable(TEXT)},
 )
 FACTS = Objects(
     RunFacts,
@@ -87,5 +94,7 @@ FACTS = Objects(
         "step_parts": Nullable(Lists(_STEP_PART)),
         "occasional_costs": Nullable(Lists(_OCCASIONAL_COST)),
         "ranks": Nullable(Lists(_RANK)),
+        "growth": Nullable(Lists(_GROWTH)),
+        "graphed_reserved_bytes": Nullable(COUNT),
     },
 )

@@ -94,6 +94,7 @@ def steps(text: Column, call: Column) -> Records:
         "producer": Nullable(COUNT),
         "parameter": Nullable(COUNT),
         "device": Nullable(text),
+        "growth": Added(Nullable(COUNT), None),
     }
     user_range = {"name": text, "thread": _ID, "start_us": _TIME, "end_us": _TIME}
     wait = {"start_us": _TIME, "end_us": _TIME, "stream": Nullable(_ID)}

@@ -47,6 +47,7 @@ class Storage(NamedTuple):
     producer: int | None = None  # position of the operation that allocated it
     parameter: int | None = None  # position in `Trace.parameters`, for weights, gradients, state
     device: str | None = None
+    growth: int | None = None  # position in the fact `growth`, if later steps do not free it
 
 
 @dataclass(slots=True, repr=False)

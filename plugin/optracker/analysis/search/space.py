@@ -65,6 +65,7 @@ class Space:
         has_inputs = any(each.role == "input" for step in trace.records for each in step.storages)
         self._resizable = bool(trace.facts.batch_size) and has_inputs
         self._knows_memory = all(step.storages for step in trace.records)
+        self._knows_memory &= trace.facts.graphed_reserved_bytes is None
         self._values = {
             name: list(dict.fromkeys([getattr(job, name), *alternatives.get(name, ())]))
             for name in EVERYTHING

@@ -217,7 +217,7 @@ class _Walk:
             return
         if step.memory is not None:
             cell.memory.learn(recipe, gpus, step.memory)
-        if not step.overflows:
+        if not step.peak_overflows:  # no recipe cures growth
             effort = self._effort(recipe, gpus) + _TIGHT_EFFORT * step.tight
             weight = (TIGHT_PENALTY if step.tight else 1) / recipe.global_batch(gpus)
             times_ms = step.fed_step_ms * weight, step.run_time_ms * weight

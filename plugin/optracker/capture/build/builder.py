@@ -68,6 +68,7 @@ def build_step(recording: Recording, index: int, calls: CallTable | None = None)
             _place_by_weights(op, operations, dataflow, recording)
         operations.append(op)
 
+    recording.addresses = dataflow.addresses()
     return Step(
         index,
         tuple(operations),

@@ -16,6 +16,7 @@ _BEFORE_THE_STEP = -1
 @dataclass(slots=True)
 class _Block:
     position: int
+    address: int
     size_bytes: int
     role: Role
     device: str | None
@@ -69,6 +70,9 @@ class Dataflow:
                     return block.parameter
         return None
 
+    def addresses(self) -> list[int]:
+        return [block.address for block in self._blocks]
+
     def storages(self) -> tuple[Storage, ...]:
         start_ns = self._recording.start_ns
         return tuple(
@@ -93,8 +97,8 @@ class Dataflow:
                 # If this is no free, the free happened on a thread that was not recorded.
                 history[-1].freed_ns = time_ns
             if size_bytes > 0:
-                block = _Block(len(self._blocks), size_bytes, "activation", device, time_ns)
-                block.dtype = dtype
+                block = _Block(len(self._blocks), address, size_bytes, "activation", device)
+                block.allocated_ns, block.dtype = time_ns, dtype
                 self._blocks.append(block)
                 self._histories.setdefault(address, []).append(block)
 
@@ -123,7 +127,7 @@ class Dataflow:
         """Add a storage whose allocation was not recorded."""
         history = self._histories.setdefault(address, [])
         position = bisect_right(history, time_ns, key=_allocated_ns)
-        block = _Block(len(self._blocks), 0, "input", device, is_sized=False)
+        block = _Block(len(self._blocks), address, 0, "input", device, is_sized=False)
         if position > 0:
             block.allocated_ns = history[position - 1].freed_ns or time_ns
         if position < len(history):

@@ -12,6 +12,7 @@ from optracker.capture import clock
 from optracker.capture.events import NODE_PREFIX, Allocation, Event, Recording
 from optracker.capture.fake.memory import is_on_gpu, mark_unknown, marks
 from optracker.capture.fake.values import Assumptions, refuse_sparse
+from optracker.capture.growth.watchlist import SMALLEST_BYTES
 from optracker.costs.arguments import scalar_type
 from optracker.trace import Call, TensorSpec, tensors_in
 from optracker.trace.stand_ins import range_name
@@ -41,6 +42,7 @@ class Storages:
     def restart(self) -> None:
         """Begin a new step."""
         self._assumptions.restart()
+        self._count_before = self._count()
         self._transfers_ns: list[int] = []  # when something was copied to or from the GPU
         self.is_muted = False  # what is allocated and freed meanwhile stays out of the step
         self._allocations: list[Allocation] = []
@@ -127,6 +129,14 @@ class Storages:
     @staticmethod
     def device_type(tensor: torch.Tensor) -> str:
         return "cuda" if is_on_gpu(tensor) else "cpu"
+
+    def has_grown(self) -> bool:
+        """Whether more storages are alive than when the step began."""
+        return self._count() > self._count_before
+
+    def _count(self) -> int:
+        records = list(self._records.values())
+        return sum(each.size_bytes > SMALLEST_BYTES and not each.foreign for each in records)
 
     def allocations(self) -> list[Allocation]:
         return list(self._allocations)

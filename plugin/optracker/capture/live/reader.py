@@ -32,6 +32,7 @@ _LOADING = "enumerate(DataLoader)#next"  # begins as torch's own range does, whi
 _HOLD_NOTHING = frozenset(
     {"TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper Prologue"}
 )
+_GRAPH_LAUNCHES = ("cudaGraphLaunch", "cuGraphLaunch", "hipGraphLaunch")
 _PLAIN = (bool, int, float, str)
 
 
@@ -50,6 +51,7 @@ class Reader:
         self.events: list[Event] = []
         self.allocations: list[Allocation] = []
         self.compiled = False  # whether torch.compile was at work, whose calls are left out
+        self.replays_graphs = False  # whether a CUDA graph was launched
         self.peak_gpu_bytes = 0  # the most that a GPU's allocator had handed out
         self.tensors: dict[Event, list[int]] = {}  # only where allocations go unreported
         self._accelerator = accelerator
@@ -77,6 +79,7 @@ class Reader:
             e.name() == "[memory]" and e.device_type().name.lower() in (self._accelerator, "hip")
             for e in flat
         )
+        self.replays_graphs |= any(e.name().startswith(_GRAPH_LAUNCHES) for e in flat)
         self._read_all(tree, self.events)
         self._flat = {}
 

@@ -44,6 +44,7 @@ class Feed:
         batch_ms: The time for one batch in one process. None if it gave no batch.
         largest_weight: The share of largest batches among typical ones that gives the mean size.
         gives_largest: Which of the two it repeats.
+        length: The batches of an epoch, if that is known.
         is_open: Whether an epoch of it is going on.
         made_by: What a plan must know to change the loader.
     """
@@ -59,7 +60,7 @@ class Feed:
         with ExitStack() as swaps:
             sizes, times_s, has_ended = self._survey(batches, swaps)
         self.batches_seen = len(sizes)
-        self._length = len(sizes) if has_ended else _length(loader)
+        self.length = len(sizes) if has_ended else _length(loader)
         if has_ended and len(sizes) > 1:
             sizes.pop()  # the rest of an epoch says nothing of its other batches
         mean = fmean(sizes or [0])
@@ -74,7 +75,7 @@ class Feed:
 
     def __iter__(self) -> Iterator[Any]:
         self.is_open = True
-        for _ in islice(count(), self._length):
+        for _ in islice(count(), self.length):
             batch = self._by_size[self._largest if self.gives_largest else self._typical]
             self.latest = _fresh(batch, self._mode)
             yield self.latest

@@ -77,9 +77,11 @@ class _Builder:
         self._starts_us: list[float] = []
 
     def _value(self, position: int, storage: Storage) -> Value:
-        size_bytes, role, dtype, allocated_us, freed_us, producer, parameter, device = storage
+        size_bytes, role, dtype, allocated_us, freed_us, producer, parameter, device, _ = storage
         before = allocated_us is None and producer is None
         value = Value(size_bytes, dtype, role, parameter, before, freed_us is None)
+        if storage.growth is not None:
+            value = value._replace(growth=storage.growth)
         if device != "cpu" or not self._trace.tells_devices or position in self._used_on_gpu:
             return value
         if role in ("input", "activation"):

@@ -29,6 +29,7 @@ class Value(NamedTuple):
         copies: How many equal values it stands for, if it was recorded in a folded block.
         axes: The named axes with which its size grows. `name_axes` sets them. A similarity matrix
             has the batch twice.
+        growth: Its position in the fact `growth`, if later steps do not free it.
     """
 
     size_bytes: float
@@ -40,6 +41,7 @@ class Value(NamedTuple):
     stream: str = "compute"
     copies: int = 1
     axes: tuple[Axis, ...] = ()
+    growth: int | None = None
 
     @property
     def elements(self) -> float:

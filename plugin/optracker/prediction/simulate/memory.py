@@ -62,7 +62,9 @@ def measured_memory(allocated_bytes: int, graph: Graph, device: Device, gpus: in
     weights_bytes = sum(value.size_bytes for value in graph.values if value.role == "parameter")
     weights_bytes = min(weights_bytes, allocated_bytes)
     parts = [weights_bytes, 0, 0, allocated_bytes - weights_bytes, 0]
-    return _with_allowances(_Peak(parts, allocated_bytes), 0, device, gpus)
+    reserved_bytes = graph.facts.graphed_reserved_bytes  # which has the allocator's slack in it
+    pools_bytes = reserved_bytes / (1 + SLACK) if reserved_bytes else allocated_bytes
+    return _with_allowances(_Peak(parts, pools_bytes), 0, device, gpus)
 
 
 @computed_once

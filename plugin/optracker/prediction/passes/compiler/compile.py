@@ -8,7 +8,7 @@ from optracker.devices import Device
 from optracker.devices.builtin import traits_of
 from optracker.errors import OpTrackerError
 from optracker.prediction.feature import TRACK_AGAIN, Feature, Move, Rewrite
-from optracker.prediction.graph import AUTOCAST, Draft, Graph, Node
+from optracker.prediction.graph import AUTOCAST, HOST, Draft, Graph, Node, Value
 from optracker.prediction.graph.blocks import ROOT, block_finder, blocks_of
 from optracker.prediction.options import Options
 from optracker.prediction.passes.autocast import CASTS
@@ -19,6 +19,7 @@ from optracker.trace import Trace
 from optracker.what_ifs import WhatIfs
 
 _MAX_RECOMPUTED = 8  # kernels in a row
+_POOL = "CUDA graphs"  # the `stream` of their values
 _PHRASES = {
     True: "compiled",
     "blocks": "compiled by block",
@@ -63,6 +64,8 @@ class Compile(Feature):
             dispatch = "graphed" if step.options.compile == "reduce-overhead" else "compiled"
             by_block = step.options.compile == "blocks"
             step.apply(compile_model, dispatch, not step.recorded.compile, by_block)
+            if dispatch == "graphed":
+                step.apply(allocate_in_pool)
             if step.trains and not step.options.has_torch(2, 4):
                 step.apply(doubt_early_inductor)
 
@@ -116,6 +119,25 @@ def compile_model(graph: Graph, dispatch: str, whole: bool, by_block: bool = Fal
     if not graph.has_dataflow:  # what was compiled is fused already
         scope = {node.forward_id for node in graph.nodes if node.op in wrapped} - {None}
     return fuse(_recompute_cheap_values(_cast_once(graph, scope), scope), scope, dispatch)
+
+
+def allocate_in_pool(graph: Graph) -> Graph:
+    """CUDA graphs share a private pool, whose free blocks nothing outside them can use.
+
+    The pool also has a copy of each input that is not at a fixed address, as the batch is not.
+    """
+    draft = Draft(graph)
+    graphed = [node for node in graph.nodes if node.action.dispatch == "graphed"]
+    made = {value for node in graphed for value in node.writes}
+    trained = {graph.values[v].parameter for v in made if graph.values[v].role == "gradient"}
+    for at, value in enumerate(graph.values):
+        was_made = value.role == "gradient" and not value.after and value.parameter in trained
+        if (at in made or was_made) and value.stream != HOST:
+            draft.values[at] = value._replace(stream=_POOL)
+    for at in {value for node in graphed for value in node.reads} - made:
+        if (value := graph.values[at]).role == "input" and value.stream != HOST:
+            draft.add(Value(value.size_bytes, value.dtype, before=True, after=True, stream=_POOL))
+    return draft.finish()
 
 
 def doubt_early_inductor(graph: Graph) -> Graph:

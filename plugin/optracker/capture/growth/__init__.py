@@ -1,0 +1,1 @@
+"""Finding the memory that builds up from step to step."""
