@@ -1,6 +1,5 @@
 """A plain loop gets the callback's clocks and its validation, and trains as it would have."""
 
-import gc
 import sys
 import time
 import weakref
@@ -10,8 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from optracker.loops.torch_source import TorchHooksSource
-from optracker.settings import Settings
+from loops import following
 
 
 class Slow(Dataset):
@@ -42,17 +40,8 @@ def train(loader, epochs=1, accumulation=1, validation_batches=0, is_periodic=Tr
 
 
 def followed(job, **settings):
-    """The job's trace, and its result. The models of other tests are hidden from the search."""
-    gc.freeze()
-    source = TorchHooksSource(Settings(**settings), list, id, lambda: True)
-    try:
-        result = job()
-    finally:
-        source.end()
-        gc.unfreeze()
-    trace = source.follower.finish()
-    assert source.follower.problem is None
-    return trace, result
+    result = following.followed(job, **settings)
+    return result.trace, result.weights
 
 
 def test_the_loader_is_timed_in_plain_steps_for_all_batches_of_a_step():
@@ -118,3 +107,34 @@ def test_no_hook_is_left_in_torch():
 
     assert not torch.nn.modules.module._global_forward_pre_hooks
     assert not sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+
+
+def test_an_update_of_each_group_apart_is_one_step():
+    def job():
+        model = nn.Linear(8, 8)
+        optimizer = torch.optim.SGD([{"params": [weight]} for weight in model.parameters()])
+        for _ in range(10):
+            model(torch.ones(2, 8)).sum().backward()
+            groups = optimizer.param_groups
+            for group in groups:  # as DeepSpeed does
+                optimizer.param_groups = [group]
+                optimizer.step()
+            optimizer.param_groups = groups
+
+    trace, _ = followed(job, steps=[8, 12])
+
+    assert (trace.steps, trace.notes) == ([8], ("The fit ended before step 12.",))
+
+
+def test_an_optimizer_that_the_script_has_replaced_is_freed():
+    def job():
+        model, references = nn.Linear(8, 8), []
+        for _ in range(3):
+            optimizer = torch.optim.Adam(model.parameters())
+            references.append(weakref.ref(optimizer))
+            for _ in range(10):
+                model(torch.ones(2, 8)).sum().backward()
+                optimizer.step()
+        return [reference() is None for reference in references]
+
+    assert followed(job)[1] == [True, True, False]

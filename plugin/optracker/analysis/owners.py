@@ -16,7 +16,7 @@ _OWNERS: dict[TimeKind, str] = {
     "checkpoint": "saving a checkpoint",
     "epoch": "the loader's start",
     "validation": "validation's loader",
-    "unexplained": "unexplained",
+    "unexplained": "unexplained time",
 }
 
 
@@ -24,7 +24,7 @@ def owner_of(part: StepPart | OccasionalCost) -> str:
     """Such as "the logger Remote at train.py:12", or "Python in augment at data.py:40"."""
     words = [_OWNERS[part.kind]]
     if part.name:
-        words.append(f"in {part.name}" if part.kind == "python" else part.name)
+        words.append(f"in {part.name}" if part.kind in ("python", "unexplained") else part.name)
     if part.source:
         words.append(f"at {short_source(part.source)}")
     return " ".join(words)

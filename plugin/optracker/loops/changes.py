@@ -14,6 +14,7 @@ _WINDOW = 10
 _STAYS_STEPS = 3
 _WEIGHTS_PER_STEP = 100  # So many are looked at in a step, on average.
 _SHIFT, _SHIFT_S, _SHIFTED_WINDOWS, _SHIFTED_FOR_S = 1.3, 0.005, 2, 0.5
+_EXPLAINED = 0.7
 _RESIZED_LEVELS = 10
 _MAX_PLATEAUS = 8
 _NOTABLE = 0.05
@@ -23,12 +24,13 @@ class Change(NamedTuple):
     """A lasting change of the work.
 
     Attributes:
+        kind: A shift in the step's time is "host" if the time outside operators explains it.
         step: The first that is known to differ.
         sign: What showed the change, in words.
         level: That of the steps since, if their size has changed.
     """
 
-    kind: Literal["weights", "size", "time", "compile"]
+    kind: Literal["weights", "size", "host", "time", "compile"]
     step: int
     sign: str
     level: int = 0
@@ -39,6 +41,7 @@ class _Window(NamedTuple):
     level: int
     is_even: bool
     step_s: float
+    outside_s: float
 
 
 class ChangeWatch:
@@ -53,7 +56,7 @@ class ChangeWatch:
         self._optimizers = optimizers
         self._trained: tuple[int, int] | None = None  # how many tensors, and their numbers
         self._next_look = self._differing_steps = 0
-        self._steps: list[tuple[int, int, float]] = []
+        self._steps: list[tuple[int, int, float, float]] = []
         self._usual: _Window | None = None
         self._shifted: list[_Window] = []
         self._plateaus: set[int] = set()
@@ -81,15 +84,16 @@ class ChangeWatch:
         sign = f"{self._trained[1]:,} weights train, not {before[1]:,}"
         return Change("weights", step + 1 - _STAYS_STEPS, sign)
 
-    def of_step(self, step: int, level: int, duration_s: float) -> Change | None:
-        """Call after every plain step."""
-        self._steps.append((step, level, duration_s))
+    def of_step(self, step: int, level: int, duration_s: float, outside_s: float) -> Change | None:
+        """Call after every plain step. It spent `outside_s` outside operators."""
+        self._steps.append((step, level, duration_s, outside_s))
         if len(self._steps) < _WINDOW:
             return None
-        numbers, levels, times_s = zip(*self._steps, strict=True)
+        numbers, levels, times_s, outsides_s = zip(*self._steps, strict=True)
         self._steps, level = [], median_low(levels)
         # An epoch's last batch may be smaller.
-        window = _Window(numbers[0], level, levels.count(level) >= _WINDOW - 2, median(times_s))
+        is_even = levels.count(level) >= _WINDOW - 2
+        window = _Window(numbers[0], level, is_even, median(times_s), sum(outsides_s) / _WINDOW)
         usual = self._usual
         if level != self.lasting_level:
             self.lasting_level = None
@@ -126,7 +130,8 @@ class ChangeWatch:
             return None
         self.restart()
         sign = f"a step takes {window.step_s * 1000:,.3g} ms, not {usual.step_s * 1000:,.3g}"
-        return Change("time", shifted[0].first_step, sign)
+        explained = (window.outside_s - usual.outside_s) / (window.step_s - usual.step_s)
+        return Change("host" if explained > _EXPLAINED else "time", shifted[0].first_step, sign)
 
 
 def differences(before: Sequence[Step], after: Step, with_sizes: bool) -> list[str]:

@@ -347,6 +347,8 @@ class LiveFollower:
         if plain.change is not None:
             change, plain.change = plain.change, None
             self._is_answer_due |= self._rounds.meet(change, self.step_count)
+            if change.kind == "host" and self._rounds.awaits_answer:
+                self._loader.forget_fetches()
             if self._schedule.is_default:
                 self._next_candidate = self._schedule.next_from(self.step_count)
         if not self._rounds.awaits_answer:

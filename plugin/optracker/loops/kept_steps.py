@@ -66,13 +66,12 @@ class KeptSteps:
         self._tracked = {step.index: self._tracked[step.index] for step in self._steps}
         self._tell_mix()
 
-    def differences(self, index: int) -> list[str]:
-        """How the newest step differs from those before step `index`, of its size if any are."""
+    def differences(self, tracked: Tracked, index: int) -> list[str]:
+        """How the session's newest step, not added yet, differs from those before step `index`."""
         *others, newest = self._steps
-        earlier = [step for step in others if step.index < index]
-        level = self._tracked[newest.index].level
-        alike = [step for step in earlier if self._tracked[step.index].level == level]
-        return differences(alike or earlier, newest, bool(alike)) if earlier else []
+        earlier = [step for step in others if step.index < index] or others
+        alike = [step for step in earlier if self._tracked[step.index].level == tracked.level]
+        return differences(alike or earlier, newest, with_sizes=bool(alike))
 
     def differences_of_size(self, level: int) -> list[str] | None:
         """How a step of this level differs from the one before it, if both were tracked."""

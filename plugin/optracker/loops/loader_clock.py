@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-_MAX_FETCHES = 1000
+_MAX_FETCHES, _RECENT_FETCHES = 1000, 10
 _HANDOVER_S = 0.003  # a batch that is ready can take this long to reach us on a busy machine
 _CPU_TICK_S = 0.01
 _HICCUP_S = 0.012
@@ -89,6 +89,10 @@ class LoaderClock:
         """Validation or the epoch's end: other workers may run from here on, and ours may stop."""
         if self._cpu is not None:
             self._cpu.read(self.fetch_count, for_good=True)
+
+    def forget_fetches(self) -> None:
+        """The loader's pace may have changed. The latest few stand in until there are more."""
+        self._fetches = deque(list(self._fetches)[-_RECENT_FETCHES:], maxlen=_MAX_FETCHES)
 
     def end_epoch(self) -> None:
         self._position, self._started_s = 0, self._now_s()

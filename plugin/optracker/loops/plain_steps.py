@@ -8,7 +8,7 @@ from optracker.capture.live.stalls import LineUses
 from optracker.loops.changes import Change, ChangeWatch
 from optracker.loops.compiles import Compiles
 from optracker.loops.ledger.ledger import Ledger
-from optracker.loops.ledger.stacks import Place
+from optracker.loops.ledger.stacks import Place, owner_of
 from optracker.loops.readings import Reading, Readings
 from optracker.loops.step_clock import StepClock
 
@@ -35,9 +35,9 @@ class PlainSteps:
         self.readings = Readings(backend, uses, on_reading)
         self.ledger = Ledger(uses, self._note_whole_step)
         self.change: Change | None = None
-        self.is_slowed = False
+        self.is_slowed, self.on_gpu = False, backend.is_slowed_by_profiler
         self.changes, self._compiles = changes, Compiles(started_s)
-        self._level = 0
+        self._uses, self._level = uses, 0
         self._may_be_slowed = backend.is_slowed_by_profiler
 
     def begin_step(self, number: int, level: int, is_timed: bool) -> None:
@@ -66,6 +66,7 @@ class PlainSteps:
         """`keeps_times` if only the size has changed, by which the clock goes anyway."""
         self.ledger.restart()
         if not keeps_times:
+            self._uses.is_outdated = True
             self.clock.restart()
             self.changes.restart()
 
@@ -94,4 +95,10 @@ class PlainSteps:
         self, number: int, duration_s: float, times_s: Mapping[Place, float]
     ) -> None:
         self.readings.add(number, duration_s, times_s)
-        self.change = self.changes.of_step(number, self._level, duration_s) or self.change
+        outside_s = 0.0
+        for place, seconds in times_s.items():
+            if owner_of(place, seconds, self._uses).kind != "operators":
+                outside_s += seconds
+        self.change = (
+            self.changes.of_step(number, self._level, duration_s, outside_s) or self.change
+        )

@@ -1,6 +1,5 @@
 """Rounds of tracking: when a tracked step will not do, and when the work has changed."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from optracker.loops.changes import Change
@@ -10,7 +9,7 @@ from optracker.loops.schedule import StepSchedule
 from optracker.trace import Step
 
 _MAX_RETRIES = 16
-_MAX_ROUNDS = {"time": 8, "weights": 32, "compile": 8, "size": 8}
+_FREE_ROUNDS = {"weights": 32}  # Of the other kinds 4. Then the run must double before the next.
 _TOLD_CHANGES = 2
 
 
@@ -34,16 +33,16 @@ class Rounds:
         self.awaits_answer = True
         self._schedule, self._kept, self._plain = schedule, kept, plain
         self._retries = 0
-        self._rounds: Counter[str] = Counter()
+        self._rounds: dict[str, tuple[int, int]] = {}  # by kind: how many, and the latest's step
         self._changes: list[_Changed] = []
+        self._suspected: Change | None = None
 
     def keep(self, step: Step, tracked: Tracked, has_compiled: bool, next_step: int) -> None:
         """Add the session's newest step, or track another in its place."""
         schedule, kept = self._schedule, self._kept
         is_early = has_compiled or (step.index > 0 and _makes_optimizer_state(step))
-        is_unsteady = tracked.was_skipped or (
-            is_early and schedule.is_default and tracked.is_scheduled
-        )
+        is_early &= schedule.is_default and tracked.is_scheduled
+        is_unsteady = is_early or tracked.was_skipped
         if is_unsteady and not tracked.is_stand_in and self._retries < _MAX_RETRIES:
             self._retries += 1
             tracked.is_stand_in = True
@@ -55,35 +54,65 @@ class Rounds:
         if is_unsteady and tracked.is_stand_in and kept.has_steady:
             kept.drop_newest()
             return
-        kept.add(step.index, tracked, thin_out=schedule.is_default)
+        if self._suspected and tracked.is_scheduled:
+            change, self._suspected = self._suspected, None
+            if not kept.differences(tracked, change.step):
+                kept.drop_newest()
+                return
+            self._follow(change, next_step)
         latest = self._changes[-1] if self._changes else None
-        if latest and latest.differences is None and step.index >= latest.change.step:
-            latest.differences = kept.differences(latest.change.step)
-            if latest.is_followed and (latest.differences or latest.change.kind != "time"):
-                kept.retire(latest.change.step)
+        if latest and latest.differences is None and tracked.is_whole:
+            latest.differences = kept.differences(tracked, latest.change.step)
+        else:
+            latest = None
+        kept.add(step.index, tracked, thin_out=schedule.is_default)
+        if (
+            latest
+            and latest.is_followed
+            and (latest.differences or latest.change.kind == "weights")
+        ):
+            kept.retire(latest.change.step)
 
-    def meet(self, change: Change, step: int) -> bool:
-        """Act on a change before `step`. Whether the answer can be brought up to date at once."""
-        schedule, kept = self._schedule, self._kept
-        self._rounds[change.kind] += 1
-        is_allowed = self._rounds[change.kind] <= _MAX_ROUNDS[change.kind]
-        if not kept.has_steady or (is_allowed and (schedule.is_default or schedule.open_ended)):
-            self._plain.restart(keeps_times=change.kind == "size")
-        if not kept.has_steady or (change.kind == "time" and not is_allowed):
-            return False
-        changed = _Changed(change)
-        self._changes = [*self._changes, changed][-_TOLD_CHANGES:]
-        if change.kind == "size":  # The mix of sizes has had such a step tracked, if it may.
-            changed.differences = kept.differences_of_size(change.level)
+    def meet(self, change: Change, next_step: int) -> bool:
+        """Act on a change. Whether the answer can be brought up to date at once."""
+        if not self._kept.has_steady:
+            if change.kind != "time":
+                self._plain.restart(keeps_times=change.kind == "size")
+        elif change.kind == "size":  # The mix of sizes has had such a step tracked, if it may.
+            self._plain.restart(keeps_times=True)
+            self._note(_Changed(change, self._kept.differences_of_size(change.level)))
             return True
-        self.awaits_answer = True
-        if schedule.is_default and is_allowed:
-            changed.is_followed, self._retries = True, 0
-            schedule.start_over(step)
+        elif change.kind == "time" and not self._plain.on_gpu:
+            # A busy machine shifts a CPU's time too. One tracked step shows whether the work has.
+            if self._schedule.is_default and self._is_allowed(change):
+                self._suspected = change
+                self._schedule.add_one(next_step)
+        elif self._is_allowed(change):
+            self._follow(change, next_step)
+        elif change.kind != "time":
+            self._note(_Changed(change))
         return False
 
     def notes(self) -> list[str]:
         return list(map(_told, self._changes))
+
+    def _is_allowed(self, change: Change) -> bool:
+        count, step = self._rounds.get(change.kind, (0, 0))
+        if is_allowed := count < _FREE_ROUNDS.get(change.kind, 4) or change.step > 2 * step:
+            self._rounds[change.kind] = count + 1, change.step
+        return is_allowed
+
+    def _follow(self, change: Change, next_step: int) -> None:
+        schedule = self._schedule
+        self._note(_Changed(change, is_followed=schedule.is_default))
+        self.awaits_answer, self._retries, self._suspected = True, 0, None
+        if schedule.is_default or schedule.open_ended:
+            self._plain.restart(keeps_times=False)
+        if schedule.is_default:
+            schedule.start_over(next_step)
+
+    def _note(self, changed: _Changed) -> None:
+        self._changes = [*self._changes, changed][-_TOLD_CHANGES:]
 
 
 def _told(changed: _Changed) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 import warnings
 import weakref
 from collections.abc import Callable
@@ -60,7 +61,7 @@ class TorchHooksSource:
             "the script made no such call."
         )
         self._settings, self._on_answer, self._is_wanted = settings, on_answer, is_wanted
-        self._on_reading = on_reading
+        self._on_reading, self._started_s = on_reading, time.time()
         self._spec, self._process_id = JobSpec(), os.getpid()
         self._evaluated: Module | None = None  # the model that is being validated
         self._validation_batches = self._first_step = 0
@@ -122,6 +123,7 @@ class TorchHooksSource:
                 self._on_answer,
                 self._on_reading,
                 self.detector.step,
+                self._started_s,
             )
             self._tap(self.follower, list(filter(_is_in_an_epoch, found.iterators)))
         except Exception as error:

@@ -48,14 +48,20 @@ def _disagreement(trace: Trace) -> str | None:
 
 
 def _occasional(trace: Trace) -> str | None:
-    costs = trace.facts.occasional_costs
-    return f"Now and then: {'; '.join(map(_cost, costs[:_MOST_SHOWN]))}." if costs else None
+    costs, has_workers = trace.facts.occasional_costs or (), bool(trace.facts.loader_workers)
+    told = [_cost(cost, has_workers) for cost in costs[:_MOST_SHOWN]]
+    return f"Now and then: {'; '.join(told)}." if told else None
 
 
-def _cost(cost: OccasionalCost) -> str:
-    took = f"{owner_of(cost)} takes {units.figure(cost.time_ms, 2)} ms"
+def _cost(cost: OccasionalCost, has_workers: bool) -> str:
+    time = f"{units.figure(cost.time_ms, 2)} ms"
+    if cost.time_ms >= 1000:
+        time = units.duration(cost.time_ms / 3_600_000)
+    took = f"{owner_of(cost)} takes {time}"
     if cost.every_steps is None:
         return f"{took}, {'once' if cost.occurrences == 1 else f'{cost.occurrences:,} times'}"
     if cost.kind == "epoch":
-        return f"{took} in each epoch"
-    return f"{took} every {units.counted(cost.every_steps, 'step')}"
+        cure = " (persistent_workers=True keeps its workers)" if has_workers else ""
+        return f"{took} in each epoch{cure}"
+    left_out = " (not in the run's time)" if cost.kind == "unexplained" else ""
+    return f"{took} every {units.counted(cost.every_steps, 'step')}{left_out}"

@@ -22,22 +22,29 @@ class LineUse(IntEnum):
 
 
 class LineUses(dict[Line, LineUse]):
+    """`is_outdated` has the next step replace all that the earlier ones showed."""
+
+    is_outdated = False
+
     def learn(
         self, lines: History[Line], events: Iterable[Event], stretches_ns: Sequence[tuple[int, int]]
     ) -> None:
+        if self.is_outdated:
+            self.clear()
+            self.is_outdated = False
         spans_ns = sorted(_operator_spans(events))
         with_operators = {lines.at((first_ns + last_ns) // 2) for first_ns, last_ns in spans_ns}
-        balances_ns = _balances_ns(lines, spans_ns, stretches_ns[0][0], stretches_ns[-1][1])
-        for line, balance_ns in balances_ns.items():
+        stalling = _stalling(lines, spans_ns, stretches_ns[0][0], stretches_ns[-1][1])
+        for line in set(lines.values):
             use = LineUse.OPERATORS if line in with_operators else LineUse.QUICK
-            use = LineUse.STALLS if balance_ns > 0 else use
+            use = LineUse.STALLS if line in stalling else use
             self[line] = max(use, self.get(line, use))
 
 
-def _balances_ns(
+def _stalling(
     lines: History[Line], spans_ns: list[tuple[int, int]], start_ns: int, end_ns: int
-) -> Counter[Line]:
-    """Each line's time in long gaps between the spans, less its other time."""
+) -> set[Line]:
+    """The lines that spend a long time, and most of their time, in long gaps between the spans."""
     starts_ns, lengths_ns, reached_ns = [start_ns], [0], start_ns
     for first_ns, last_ns in (*spans_ns, (end_ns, end_ns)):
         if first_ns - reached_ns >= _LONG_NS:
@@ -46,15 +53,17 @@ def _balances_ns(
         reached_ns = max(reached_ns, last_ns)
     totals_ns = list(accumulate(lengths_ns, initial=0))
 
-    balances_ns: Counter[Line] = Counter()
-    later_ns = 2 * totals_ns[-1] - end_ns
+    in_gaps_ns: Counter[Line] = Counter()
+    spent_ns: Counter[Line] = Counter()
+    later_ns, later_gaps_ns = end_ns, totals_ns[-1]
     for line, time_ns in zip(reversed(lines.values), reversed(lines.times_ns), strict=True):
         time_ns = max(time_ns, start_ns)
         at = bisect_right(starts_ns, time_ns) - 1
-        now_ns = 2 * (totals_ns[at] + min(time_ns - starts_ns[at], lengths_ns[at])) - time_ns
-        balances_ns[line] += later_ns - now_ns
-        later_ns = now_ns
-    return balances_ns
+        gaps_ns = totals_ns[at] + min(time_ns - starts_ns[at], lengths_ns[at])
+        in_gaps_ns[line] += later_gaps_ns - gaps_ns
+        spent_ns[line] += later_ns - time_ns
+        later_ns, later_gaps_ns = time_ns, gaps_ns
+    return {line for line, ns in in_gaps_ns.items() if 2 * ns > max(spent_ns[line], _LONG_NS)}
 
 
 def _operator_spans(events: Iterable[Event]) -> Iterator[tuple[int, int]]:

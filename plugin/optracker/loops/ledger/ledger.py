@@ -3,13 +3,14 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from statistics import median_low
 from time import perf_counter
 
 from optracker.capture.live.lines import Line
 from optracker.capture.live.stalls import LineUse
 from optracker.loops.ledger import parts
 from optracker.loops.ledger.occasional import BEFORE_THE_RUN, Occurrences, identity
-from optracker.loops.ledger.parts import SampledStep, owners_ms
+from optracker.loops.ledger.parts import SampledStep, Usual, owners_ms
 from optracker.loops.ledger.sampler import COARSE_S, Sampler
 from optracker.loops.ledger.stacks import Owner, Place
 from optracker.trace.timings import OccasionalCost, StepPart
@@ -19,6 +20,7 @@ FINE_STEPS = 200
 
 _FINE_S = (0.001, 0.005)
 _SAMPLES_PER_STEP = 100
+_SLOW = 1.25
 
 
 class Ledger:
@@ -45,13 +47,13 @@ class Ledger:
         self._fine: list[SampledStep] = []
         self._earlier_fine: list[SampledStep] = []  # They stand in until there are new ones.
         self._occurrences = Occurrences()
-        self._usual_ms: dict[Owner, float] | None = None  # None while the samples are fine
+        self._usual: dict[Owner, Usual] | None = None  # None while the samples are fine
 
     def begin(self, number: int, is_whole: bool = False) -> None:
         """Close the open account, and open a step's. One that `is_whole` may stand for others."""
         self.end()
         self._number, self._is_whole, self.ends_epoch = number, is_whole, number < 0
-        if self._usual_ms is None and self.sampler.interval_s >= COARSE_S:
+        if self._usual is None and self.sampler.interval_s >= COARSE_S:
             self.sampler.set_interval(_FINE_S[0])
         self._began_s = perf_counter()
         self.sampler.resume(self._began_s)
@@ -62,7 +64,7 @@ class Ledger:
         times_s, duration_s = self.sampler.take(), now_s - self._began_s
         if number is None:
             return
-        if times_s or self._exact_s or self._usual_ms is None:
+        if times_s or self._exact_s or self._usual is None:
             self._enter(number, times_s, duration_s)
         if self._is_whole:
             self._on_step(number, duration_s, times_s)
@@ -88,7 +90,7 @@ class Ledger:
         """The work has changed, so learn anew what a usual step spends."""
         self._close_fine()
         self._earlier_fine = self._fine if self._usual_steps(self._fine) else self._earlier_fine
-        self._fine, self._usual_ms = [], None
+        self._fine, self._usual = [], None
 
     def step_parts(self, step_ms: float) -> tuple[StepPart, ...] | None:
         steps = self._usual_steps(self._fine) or self._usual_steps(self._earlier_fine)
@@ -97,7 +99,7 @@ class Ledger:
 
     def occasional_costs(self, steps_per_epoch: float | None) -> tuple[OccasionalCost, ...]:
         occurrences = self._occurrences
-        if self._usual_ms is None:
+        if self._usual is None:
             self._add_fine(occurrences := copy.deepcopy(occurrences))
         return occurrences.costs(steps_per_epoch)
 
@@ -107,9 +109,11 @@ class Ledger:
         times_s |= self._exact_s
         self._exact_s = {}
         ends_epoch = self.ends_epoch or any(place.owner.kind == "epoch" for place in times_s)
-        step = SampledStep(number, times_s, self._is_whole, ends_epoch, self.sampler.interval_s)
-        if self._usual_ms is not None:
-            self._occurrences.add(step, owners_ms(times_s, self._uses, True), self._usual_ms)
+        step = SampledStep(
+            number, duration_s, times_s, self._is_whole, ends_epoch, self.sampler.interval_s
+        )
+        if self._usual is not None:
+            self._occurrences.add(step, owners_ms(times_s, self._uses, True), self._usual)
             return
         self._fine.append(step)
         if len(self._fine) >= FINE_STEPS:
@@ -129,11 +133,11 @@ class Ledger:
         )
 
     def _close_fine(self) -> None:
-        if self._usual_ms is None:
-            self._usual_ms = self._add_fine(self._occurrences)
+        if self._usual is None:
+            self._usual = self._add_fine(self._occurrences)
             self.sampler.set_interval(COARSE_S)
 
-    def _add_fine(self, occurrences: Occurrences) -> dict[Owner, float]:
+    def _add_fine(self, occurrences: Occurrences) -> dict[Owner, Usual]:
         """Count the occurrences in the finely sampled steps, and return the usual times."""
         steps = self._usual_steps(self._fine) or self._usual_steps(self._earlier_fine)
         by_owner: dict[Owner, list[float]] = defaultdict(lambda: [0.0] * len(steps))
@@ -141,15 +145,17 @@ class Ledger:
             for owner, ms in owners_ms(step.times_s, self._uses, True).items():
                 if owner.kind not in ("epoch", "validation", "compile"):
                     by_owner[identity(owner)][position] += ms
-        usual_ms = {owner: parts.usual_ms(times_ms) for owner, times_ms in by_owner.items()}
-        usual_ms[Owner("epoch")] = usual_ms.get(Owner("loader"), 0.0)  # It makes a batch too.
+        usual = {owner: Usual.of(times_ms) for owner, times_ms in by_owner.items()}
+        usual[Owner("epoch")] = usual.get(Owner("loader"), Usual())  # Its start makes a batch too.
         for step in self._fine:
-            occurrences.add(step, owners_ms(step.times_s, self._uses, True), usual_ms)
-        return usual_ms
+            occurrences.add(step, owners_ms(step.times_s, self._uses, True), usual)
+        return usual
 
     @staticmethod
     def _usual_steps(steps: list[SampledStep]) -> list[SampledStep]:
-        """The whole steps that were sampled at all, and better those that did not compile."""
+        """The whole steps that were sampled and not slow. One that compiled is a last resort."""
         whole = [step for step in steps if step.is_whole and step.times_s]
         steady = [s for s in whole if all(place.owner.kind != "compile" for place in s.times_s)]
-        return steady or whole
+        steps = steady or whole
+        longest_s = _SLOW * median_low([step.duration_s for step in steps] or [0.0])
+        return [step for step in steps if step.duration_s <= longest_s]

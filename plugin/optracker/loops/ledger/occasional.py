@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from optracker.capture.live.lines import Line
-from optracker.loops.ledger.parts import SampledStep, source_of
+from optracker.loops.ledger.parts import SampledStep, Usual, source_of
 from optracker.loops.ledger.sampler import COARSE_S
 from optracker.loops.ledger.stacks import Owner
 from optracker.trace.timings import OccasionalCost
@@ -12,11 +12,12 @@ from optracker.trace.timings import OccasionalCost
 BEFORE_THE_RUN = -1
 """The number of the time before step 0, in which the loader starts."""
 
-_LEAST_MS, _LEAST_MS_PER_STEP, _LEAST_MS_ONCE = 5.0, 0.1, 1000.0
+# A busy machine can hold up any code for a few milliseconds, and now and then for tens.
+_LEAST_MS, _SURE_MS, _LEAST_MS_ONCE = 12.0, 50.0, 1000.0
+_LEAST_MS_PER_STEP = 0.1
 _MAX_OWNERS = 256
 _MAX_SHOWN = 16
-# How often a cost must have come to be expected again. The other kinds keep to a schedule. By
-# default torch gives up on a function after 8 compilations.
+# The other kinds keep to a schedule. By default torch gives up on a function after 8 compilations.
 _RECURS_AFTER = {"python": 3, "gc": 3, "unexplained": 3, "compile": 12}
 
 
@@ -48,9 +49,9 @@ class Occurrences:
         self._last = self._last_fine = self._last_partial = BEFORE_THE_RUN
 
     def add(
-        self, step: SampledStep, times_ms: Mapping[Owner, float], usual_ms: Mapping[Owner, float]
+        self, step: SampledStep, times_ms: Mapping[Owner, float], usual: Mapping[Owner, Usual]
     ) -> None:
-        """`usual_ms` goes by the owners' `identity`."""
+        """`usual` goes by the owners' `identity`."""
         self._last = step.number
         if step.resolution_s < COARSE_S:
             self._last_fine = step.number
@@ -60,8 +61,8 @@ class Occurrences:
                 key = identity(owner)
                 spent[key] = spent.get(key, (0.0, None))[0] + ms, owner.line
         for owner, (ms, line) in spent.items():
-            normal_ms = usual_ms.get(owner, 0.0)
-            if ms - normal_ms >= max(_LEAST_MS, 2000 * step.resolution_s, normal_ms / 2):
+            normal_ms, most_ms = usual.get(owner, Usual())
+            if ms > most_ms and ms - normal_ms >= max(_LEAST_MS, 2000 * step.resolution_s):
                 self._count(owner, step, ms - normal_ms, line)
             elif (tally := self._tallies.get(owner)) and tally.spacing_steps == tally.spacings > 0:
                 tally.is_usual_now = normal_ms > tally.total_ms / tally.count / 2
@@ -76,9 +77,8 @@ class Occurrences:
                 self._every(owner, tally, steps_per_epoch),
             )
             if every is None:
-                is_notable = (
-                    owner.kind in ("compile", "checkpoint") or tally.total_ms > _LEAST_MS_ONCE
-                )
+                is_large = tally.total_ms > _LEAST_MS_ONCE and owner.kind != "unexplained"
+                is_notable = is_large or owner.kind in ("compile", "checkpoint")
             else:
                 is_notable = time_ms / every >= _LEAST_MS_PER_STEP or tally.ends_epochs
             if is_notable:
@@ -122,6 +122,9 @@ class Occurrences:
 
 
 def _least(owner: Owner, tally: _Tally) -> int:
-    """What comes at two epochs' ends is no accident."""
-    least = _RECURS_AFTER.get(owner.kind, 1)
-    return min(least, 2) if tally.ends_epochs and owner.kind == "python" else least
+    """How often a cost must have come to be expected again."""
+    if owner.kind == "callback" and tally.total_ms < _SURE_MS * tally.count:
+        return _RECURS_AFTER["python"]
+    if owner.kind == "python" and tally.ends_epochs:  # That is no accident.
+        return 2
+    return _RECURS_AFTER.get(owner.kind, 1)

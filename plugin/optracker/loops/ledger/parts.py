@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import quantiles
+from statistics import fmean, quantiles
 from typing import NamedTuple
 
 from optracker.capture.live.lines import Line
@@ -24,6 +24,7 @@ class SampledStep(NamedTuple):
     """
 
     number: int
+    duration_s: float
     times_s: Mapping[Place, float]
     is_whole: bool
     ends_epoch: bool
@@ -35,7 +36,7 @@ def owners_ms(
 ) -> dict[Owner, float]:
     found: dict[Owner, float] = defaultdict(float)
     for place, seconds in times_s.items():
-        found[owner_of(place, uses, is_occasional)] += seconds * 1000
+        found[owner_of(place, seconds, uses, is_occasional)] += seconds * 1000
     return found
 
 
@@ -44,10 +45,17 @@ def quartiles(values: Sequence[float]) -> tuple[float, float, float]:
     return low, middle, high
 
 
-def usual_ms(times_ms: Sequence[float]) -> float:
-    """The median, unless a quarter of the steps do without most of it."""
-    low_ms, middle_ms, _ = quartiles(times_ms)
-    return low_ms if low_ms < middle_ms / 2 else middle_ms
+class Usual(NamedTuple):
+    """An owner's mean time in a step. A time above `most_ms` is an occasional cost instead."""
+
+    mean_ms: float = 0.0
+    most_ms: float = 0.0
+
+    @classmethod
+    def of(cls, times_ms: Sequence[float]) -> "Usual":
+        """Sparse samples give a step all of a stretch or none of it, so only the mean is right."""
+        most_ms = 3 * quartiles(times_ms)[2]
+        return cls(fmean(ms for ms in times_ms if ms <= most_ms), most_ms)
 
 
 def source_of(line: Line) -> str | None:
@@ -71,10 +79,11 @@ def usual_parts(steps: Sequence[Mapping[Owner, float]], step_ms: float) -> tuple
             time_ms = 1000 * mean_wait([ms / 1000 for ms in times_ms])
             parts.append(StepPart("loader", time_ms, low_ms, high_ms))
         elif group.kind not in ("operators", "epoch", "validation"):
-            time_ms = usual_ms(times_ms)
+            time_ms = Usual.of(times_ms).mean_ms
             if time_ms >= _LEAST_MS or (time_ms and group.kind == "unexplained"):
-                high_ms = min(high_ms, 2 * time_ms)  # The rest counts as an occasional cost.
-                parts += _by_line(members[group], time_ms, low_ms, high_ms)
+                parts += _by_line(
+                    members[group], time_ms, min(low_ms, time_ms), max(high_ms, time_ms)
+                )
     parts.sort(key=lambda part: -part.time_ms)
     return _adding_up(parts, step_ms, groups[Owner("operators")] or [0.0])
 

@@ -32,7 +32,7 @@ class Sampler:
         self._collecting_s: dict[Line, float] = {}
         self._place: Place | None = None
         self._counted_until_s: float | None = None  # None while paused
-        self._collection_began_s = 0.0
+        self._collection_began_s = 0.0  # 0 between collections
         self._users_switch_s: float | None = None
         self._lock, self._stopped = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="optracker-sampler", daemon=True)
@@ -92,7 +92,7 @@ class Sampler:
                 place = place_of(sys._current_frames().get(self._thread_id), self.is_validating)
             except Exception:  # A thread's traceback would reach the user.
                 place = UNEXPLAINED
-            if self._counted_until_s is None:
+            if self._counted_until_s is None or self._collection_began_s:
                 return
             gap_s = max(now_s - self._counted_until_s, 0.0)
             # A late sample has waited for a call that held the interpreter, and found it ending.
@@ -108,10 +108,12 @@ class Sampler:
         """This can run inside compiled code, so it calls no other Python function."""
         if phase == "start":
             self._collection_began_s = perf_counter()
-        elif (until_s := self._counted_until_s) is not None and self._collection_began_s:
+            return
+        if (until_s := self._counted_until_s) is not None and self._collection_began_s:
             seconds, line = perf_counter() - self._collection_began_s, None
             caller = sys._getframe().f_back if info["generation"] == 2 else None
             if caller is not None and "collect" in caller.f_code.co_names:
                 line = caller.f_code.co_filename, caller.f_lineno
             self._collecting_s[line] = self._collecting_s.get(line, 0.0) + seconds
             self._counted_until_s = until_s + seconds
+        self._collection_began_s = 0.0

@@ -46,6 +46,7 @@ _LOGGING_LIBRARIES = """
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _TORCH = torch.__file__.removesuffix("__init__.py")
 
+_LONG_S = 0.005  # on a line that was quick in the tracked steps
 _NO_CALLS = ("JUMP", "POP_JUMP_BACKWARD", "RESUME", "FOR_ITER")
 _TENSOR_GLOBALS = ("torch", "F", "bool", "float", "int")
 
@@ -104,6 +105,8 @@ def place_of(frame: FrameType | None, is_validating: bool) -> Place:
             function = function if name.startswith("<") else name
             line = frame.f_code.co_filename, frame.f_lineno
         elif code.dispatches and (held := frame.f_locals.get(code.dispatches)) is not None:
+            if type(held).__module__.startswith("optracker."):
+                return OPERATORS
             hook, line = Owner(code.dispatches, type(held).__name__), None
         elif code.library and not hook:
             hook = library = Owner("logger", code.library)
@@ -125,8 +128,10 @@ def place_of(frame: FrameType | None, is_validating: bool) -> Place:
     )
 
 
-def owner_of(place: Place, uses: Mapping[Line, LineUse], is_occasional: bool) -> Owner:
-    """The owner of a place's time in a usual step, or of what a rare step spends beyond that."""
+def owner_of(
+    place: Place, seconds: float, uses: Mapping[Line, LineUse], is_occasional: bool = False
+) -> Owner:
+    """The owner of the seconds that a step spent at a place, as a usual or an occasional cost."""
     owner, use = place.owner, uses.get(place.line) if place.line else None
     if use is LineUse.STALLS:
         return owner
@@ -134,7 +139,7 @@ def owner_of(place: Place, uses: Mapping[Line, LineUse], is_occasional: bool) ->
         # A hook's operators in a rare step are in no trace, so nothing predicts them.
         is_untracked = is_occasional and owner.kind == "callback"
         return owner._replace(kind="unexplained") if is_untracked else OPERATORS.owner
-    if use is LineUse.QUICK and owner.kind == "python" and not is_occasional:
+    if use is LineUse.QUICK and owner.kind == "python" and seconds < _LONG_S:
         return OPERATORS.owner  # The model of the host covers ordinary Python.
     if place.instruction is None:
         return owner
