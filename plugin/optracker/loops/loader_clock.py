@@ -102,7 +102,7 @@ class LoaderClock:
         to_step_ms = 1000 * fetches_per_step
         if not self._workers:
             times_s = [took_s for took_s, _ in self._fetches] or list(self._cold_s)
-            return {"data_wait_ms": mean_wait(times_s) * to_step_ms} if times_s else {}
+            return {"data_wait_ms": _usual(times_s) * to_step_ms} if times_s else {}
         quickest_s = min((took_s for took_s, _ in self._fetches), default=0.0)
         ready_s, starved_s = [], []
         for took_s, cycle_s in self._fetches:
@@ -112,7 +112,7 @@ class LoaderClock:
                 starved_s.append(cycle_s)
         least_s, most_s = self._batch_bounds_s(starved_s)
         return {
-            "data_wait_ms": mean_wait(ready_s or [0.0]) * to_step_ms,
+            "data_wait_ms": _usual(ready_s or [0.0]) * to_step_ms,
             "loader_workers": self._workers,
             "loader_ms": least_s * to_step_ms,
             "loader_slowest_ms": most_s * to_step_ms if math.isfinite(most_s) else None,
@@ -165,7 +165,7 @@ def _cpu_s(pid: int) -> float:
     return 0.0
 
 
-def mean_wait(times_s: Sequence[float]) -> float:
+def _usual(times_s: Sequence[float]) -> float:
     """The mean, since waits come in bursts, but without the machine's own hiccups.
 
     Those are the longest wait, and any that a busy machine's scheduler can account for.

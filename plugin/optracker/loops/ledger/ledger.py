@@ -21,6 +21,7 @@ FINE_STEPS = 200
 _FINE_S = (0.001, 0.005)
 _SAMPLES_PER_STEP = 100
 _SLOW = 1.25
+_LOADER = Place(Owner("loader"))
 
 
 class Ledger:
@@ -93,9 +94,11 @@ class Ledger:
         self._fine, self._usual = [], None
 
     def step_parts(self, step_ms: float) -> tuple[StepPart, ...] | None:
-        steps = self._usual_steps(self._fine) or self._usual_steps(self._earlier_fine)
-        timed = [owners_ms(step.times_s, self._uses) for step in steps]
-        return parts.usual_parts(timed, step_ms) if timed else None
+        steps = self._fine if self._usual_steps(self._fine) else self._earlier_fine
+        if not (timed := [owners_ms(s.times_s, self._uses) for s in self._usual_steps(steps)]):
+            return None
+        loading_ms = [1000 * step.times_s.get(_LOADER, 0.0) for step in steps if step.is_whole]
+        return parts.usual_parts(timed, loading_ms, step_ms)
 
     def occasional_costs(self, steps_per_epoch: float | None) -> tuple[OccasionalCost, ...]:
         occurrences = self._occurrences

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from optracker.capture.live.lines import Line
 from optracker.capture.live.stalls import LineUse
 from optracker.loops.ledger.stacks import Owner, Place, owner_of
-from optracker.loops.loader_clock import mean_wait
 from optracker.trace.timings import StepPart
 
 _LEAST_MS = 1.0  # Less is ordinary Python, and below what the samples resolve.
@@ -54,7 +53,7 @@ class Usual(NamedTuple):
     @classmethod
     def of(cls, times_ms: Sequence[float]) -> "Usual":
         """Sparse samples give a step all of a stretch or none of it, so only the mean is right."""
-        most_ms = 3 * quartiles(times_ms)[2]
+        most_ms = 3 * sorted(times_ms)[(len(times_ms) - 1) * 3 // 4]
         return cls(fmean(ms for ms in times_ms if ms <= most_ms), most_ms)
 
 
@@ -62,8 +61,14 @@ def source_of(line: Line) -> str | None:
     return line and f"{line[0]}:{line[1]}"
 
 
-def usual_parts(steps: Sequence[Mapping[Owner, float]], step_ms: float) -> tuple[StepPart, ...]:
-    """The parts of a step of `step_ms`. The operators have what no other owner has."""
+def usual_parts(
+    steps: Sequence[Mapping[Owner, float]], loading_ms: Sequence[float], step_ms: float
+) -> tuple[StepPart, ...]:
+    """The parts of a step of `step_ms`. The operators have what no other owner has.
+
+    Args:
+        loading_ms: The loader's time in each step, the slow ones too, since it comes in bursts.
+    """
     groups: dict[Owner, list[float]] = defaultdict(lambda: [0.0] * len(steps))
     members: dict[Owner, Counter[Owner]] = defaultdict(Counter)
     for position, step in enumerate(steps):
@@ -72,13 +77,11 @@ def usual_parts(steps: Sequence[Mapping[Owner, float]], step_ms: float) -> tuple
             group = Owner(owner.kind, owner.name if is_named else None)
             groups[group][position] += ms
             members[group][owner] += 1 + round(ms)
-    parts = []
+    low_ms, _, high_ms = quartiles(loading_ms)
+    parts = [StepPart("loader", fmean(loading_ms), low_ms, high_ms)] if any(loading_ms) else []
     for group, times_ms in groups.items():
         low_ms, _, high_ms = quartiles(times_ms)
-        if group.kind == "loader":
-            time_ms = 1000 * mean_wait([ms / 1000 for ms in times_ms])
-            parts.append(StepPart("loader", time_ms, low_ms, high_ms))
-        elif group.kind not in ("operators", "epoch", "validation"):
+        if group.kind not in ("operators", "loader", "epoch", "validation"):
             time_ms = Usual.of(times_ms).mean_ms
             if time_ms >= _LEAST_MS or (time_ms and group.kind == "unexplained"):
                 parts += _by_line(
@@ -109,9 +112,12 @@ def _adding_up(
     parts: list[StepPart], step_ms: float, operators_ms: Sequence[float]
 ) -> tuple[StepPart, ...]:
     others_ms = sum(part.time_ms for part in parts)
-    if others_ms > step_ms:  # They were sampled in other steps than were timed.
-        scale = step_ms / others_ms
-        parts = [part._replace(time_ms=part.time_ms * scale) for part in parts]
+    # The samples may be of other steps than were timed. The loader's part varies the most.
+    for kinds in ({"loader"}, {part.kind for part in parts}):
+        own_ms = sum(part.time_ms for part in parts if part.kind in kinds)
+        if own_ms and (excess_ms := min(others_ms - step_ms, own_ms)) > 0:
+            scale, others_ms = 1 - excess_ms / own_ms, others_ms - excess_ms
+            parts = [p._replace(time_ms=p.time_ms * scale) if p.kind in kinds else p for p in parts]
     low_ms, middle_ms, high_ms = quartiles(operators_ms)
     rest_ms = max(step_ms - others_ms, 0.0)
     scale = rest_ms / middle_ms if middle_ms else 0.0
