@@ -17,6 +17,7 @@ from optracker.trace import (
     Trace,
     Wait,
 )
+from optracker.trace.growth import Growth
 
 ODD_TEXT = '</script> "=1+1" \\ \x00\n\x1b[31m 模型 🙂 \udc80'
 
@@ -54,7 +55,7 @@ def full_trace():
         (forward, backward, Operation(Call("custom::odd", scalars), 5, "other")),
         (
             Storage(2048, "parameter", "float32", parameter=0, device="cuda"),
-            Storage(4096, "activation", "float32", 3.0, 40.0, producer=0, device="cuda"),
+            Storage(4096, "activation", "float32", 3.0, 40.0, producer=0, device="cuda", growth=0),
         ),
         duration_ms=0.05,
         ranges=(Range(ODD_TEXT, 1, 0.0, 20.0),),
@@ -62,6 +63,7 @@ def full_trace():
         orphan_kernels=(Kernel("Memset", "memset", 7, -3.0, 1.0),),
     )
     facts = RunFacts(
+        growth=(Growth(4096, "window", 10, source="train.py:3", holder="self.outputs"),),
         origin="imported",
         hardware="cuda",
         gpu="NVIDIA L4",

@@ -34,10 +34,9 @@ class MemoryWatch:
             if (totals := self._backend.memory()) is not None:
                 self._readings.append((step, totals.allocated_bytes))
 
-    def completed(self, trace: Trace, steps_per_epoch: float | None = None) -> Trace:
+    def completed(self, trace: Trace) -> Trace:
         session, is_lightning = self._session, trace.facts.framework == "lightning"
-        epoch_steps = math.ceil(steps_per_epoch) if steps_per_epoch else None
-        validation_batches = session.validation_length or None
+        epoch_steps, validation_batches = None, session.validation_length or None
         if is_lightning:
             trainer: Any = session.model and session.model.trainer
             epoch_steps, validation_batches = periods_of(trainer, batches_per_step(trainer))

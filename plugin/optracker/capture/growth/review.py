@@ -16,6 +16,8 @@ from optracker.trace.growth import Growth, Release
 
 _EARLY_STEPS = 8  # a list that is seen this early is taken to have been filled from the start
 
+_PREFETCHED_STEPS, _NOTABLE_BYTES = 3, 2**20  # a loop holds its batches about that long
+
 _Found = tuple[Growth, set[tuple[int, int]]]
 """With its storages, each as a step's index and a position in that step."""
 
@@ -158,6 +160,8 @@ class _Review:
         if not (tells_devices or on_host or moved <= {False}) and release == "never":
             release = "unknown"
         size_bytes = sum(s.added_bytes if suspect.is_copied else s.size_bytes for s in survivors)
+        if kept_steps and kept_steps <= _PREFETCHED_STEPS and size_bytes < _NOTABLE_BYTES:
+            return None
         return Growth(
             round(size_bytes * share),
             release,
