@@ -91,7 +91,9 @@ def ends(rank):
     found = []
     for first in (0, 1):
         exchange = rank_exchange.RankExchange.of_process()
-        exchange.post(Rank(0, last_step=9 + rank, step_ms=10.0 * first + rank))
+        exchange.post(
+            Rank(0, last_step=9 + rank, step_ms=10.0 * first + rank, computing_ms=5.0), first * rank
+        )
         while rank == 0 and not exchange.ranks():
             time.sleep(0.01)
         distributed.barrier()

@@ -77,6 +77,11 @@ def test_two_fits_of_one_trainer_continue_the_curves_in_its_loggers_run(store):
     steps = [step for step, _ in curve(store)]
     assert len(runs(store)) == 1 and len(set(steps)) == len(steps) and {2, 9, 12, 19} <= set(steps)
     assert all(0.05 < gib < 64 for _, gib in curve(store, "curves/memory_gib"))
+    owners = "operators loader callback logger gc compile python checkpoint epoch validation"
+    assert {key for key in runs(store)[0].data.metrics if key.startswith("curves")} == {
+        *("curves/step_ms", "curves/samples_per_s", "curves/memory_gib"),
+        *(f"curves_split_ms/{owner}" for owner in (*owners.split(), "unexplained")),
+    }
 
 
 def test_curves_that_mlflow_missed_are_uploaded_once(store, monkeypatch, capsys):

@@ -14,6 +14,7 @@ from optracker import load_trace
 from optracker.analysis.ranks import silent_ranks, slow_rank, uncarried_ms
 from optracker.loops.rank_exchange import RankExchange
 from optracker.report import ranks
+from optracker.trace.timings import Rank
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +70,8 @@ def test_slow_ranks_and_a_dead_one_are_named_and_no_other():
         [[0, 9, 0.0], [1, 9, 1.0]],
         [[0, 9, 10.0], [1, 9, 11.0]],
     ]
+    # The second time, rank 1 had tracked another step.
+    assert [Rank(*found[1]).computing_ms for found in ends] == [5.0, None]
 
     facts = load_trace("spawned/trace.json.gz").facts
     slow = slow_rank(facts)

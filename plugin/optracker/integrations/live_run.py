@@ -57,7 +57,7 @@ class LiveRun:
             self.is_alone = self._exchange is None
         if self._exchange is not None:
             self._own_rank.note_reading(reading, resident_bytes)
-            self._exchange.post(self._own_rank.figures)
+            self._exchange.post(self._own_rank.figures, self._own_rank.tracked_step)
             if reading.step >= self._next_look_step and self._rank_answers < _MOST_RANK_ANSWERS:
                 self._next_look_step = 2 * reading.step
                 self._answer_for_ranks()
@@ -116,8 +116,9 @@ class LiveRun:
 
     def _post(self, trace: Trace) -> None:
         if self._exchange is not None:
+            self._next_look_step = 0  # The other ranks' traces are being built just now.
             self._own_rank.note_trace(trace)
-            self._exchange.post(self._own_rank.figures)
+            self._exchange.post(self._own_rank.figures, self._own_rank.tracked_step)
 
     def _adopt(self, trace: Trace) -> None:
         trace = self._with_ranks(trace)

@@ -12,6 +12,7 @@ from optracker.trace import Operation, Trace
 from optracker.trace.timings import HOST_WORK, Rank, TimeKind
 
 _FEWEST_READINGS, _MOST_READINGS = 3, 15
+_LATEST_STEPS = 3
 _COLLECTIVES = ("c10d", "gloo:", "nccl:", "record_param_comms")
 
 
@@ -20,6 +21,7 @@ class OwnRank:
 
     def __init__(self) -> None:
         self.figures = Rank(0)  # The exchange knows its number.
+        self.tracked_step: int | None = None
         self._readings: deque[Reading] = deque(maxlen=_MOST_READINGS)
 
     def note_reading(self, reading: Reading, resident_bytes: int) -> None:
@@ -39,6 +41,7 @@ class OwnRank:
 
     def note_trace(self, trace: Trace) -> None:
         self.figures = self.figures._replace(computing_ms=_computing_ms(trace))
+        self.tracked_step = max(trace.steps, default=None)
 
     def _usual(self, kinds: Collection[TimeKind]) -> Reading:
         return sorted(self._readings, key=partial(_time_ms, kinds))[len(self._readings) // 4]
@@ -53,7 +56,8 @@ def _computing_ms(trace: Trace) -> float | None:
 
     It is unknown where batches vary, since each rank then tracks other sizes.
     """
-    steps = [[_own_ms(op, trace.ran_on_gpu) for op in step.operations] for step in trace.records]
+    latest = trace.records[-_LATEST_STEPS:]
+    steps = [[_own_ms(op, trace.ran_on_gpu) for op in step.operations] for step in latest]
     alike = [step for step in steps if len(step) == len(steps[-1])]
     if len(alike) < 2 or trace.facts.batches_seen:
         return None

@@ -35,7 +35,7 @@ class RankExchange:
     def __init__(self, host: str, port: int) -> None:
         self.rank, self._size = distributed.get_rank(), distributed.get_world_size()
         self._address = host, port
-        self._own = Rank(self.rank)
+        self._own: tuple[Rank, int | None] = Rank(self.rank), None
         self._reports: list[bytes] = []  # These are of the ranks from 1 on, as rank 0 last read.
         self._is_closing = self._has_asked_all = False
         self._pause_s = _SHORTEST_PAUSE_S
@@ -53,8 +53,9 @@ class RankExchange:
             store = store.underlying_store
         return cls(store.host, store.port) if isinstance(store, distributed.TCPStore) else None
 
-    def post(self, own: Rank) -> None:
-        self._own = own._replace(rank=self.rank)
+    def post(self, own: Rank, tracked_step: int | None = None) -> None:
+        """Computing times are compared only if their last tracked steps are the same."""
+        self._own = own._replace(rank=self.rank), tracked_step
         self._wake.set()
 
     def close(self) -> None:
@@ -68,14 +69,14 @@ class RankExchange:
         Ranks report at different moments. So each counts as level with rank 0, unless it failed to
         answer at the end.
         """
-        own, reports = self._own, self._reports
+        (own, tracked_step), reports = self._own, self._reports
         if not any(map(bytes.strip, reports)):
             return None
         ranks, level = [own], own.last_step or 0
         for number, report in enumerate(reports, 1):
             is_silent = self._has_asked_all and not report.startswith(_LAST)
             if report.strip():
-                rank = _decoded(report)
+                rank = _decoded(report, tracked_step)
                 last_step = min(rank.last_step or 0, level - 1) if is_silent else level
                 ranks.append(rank._replace(last_step=last_step))
             elif is_silent:
@@ -147,6 +148,9 @@ def is_one_of_several() -> bool:
     return bool(is_in_group and distributed.get_world_size() > 1)
 
 
-def _decoded(report: bytes) -> Rank:
-    rank = Rank(*json.loads(report.removeprefix(_LAST)))
+def _decoded(report: bytes, tracked_step: int | None) -> Rank:
+    figures, its_step = json.loads(report.removeprefix(_LAST))
+    rank = Rank(*figures)
+    if its_step != tracked_step:
+        rank = rank._replace(computing_ms=None)
     return rank._replace(host_work=StepPart(*rank.host_work) if rank.host_work else None)
