@@ -34,8 +34,18 @@ def our_commands(script):
             yield words[1:]
 
 
+WITHOUT_HOST_WORK = """
+import sys
+from optracker.cli import main
+from optracker.loops.ledger.ledger import Ledger
+Ledger.step_parts = Ledger.occasional_costs = lambda *_: None
+sys.exit(main(sys.argv[1:]))
+"""
+
+
 def optracker(*arguments, **variables):
-    command = [sys.executable, "-m", "optracker", *map(str, arguments)]
+    start = ["-c", WITHOUT_HOST_WORK] if arguments[0] == "train" else ["-m", "optracker"]
+    command = [sys.executable, *start, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -68,7 +78,7 @@ def test_commands_print_their_samples(page):
     for language, text in code_blocks(ROOT / page):
         if language == "sh":
             for arguments in our_commands(text):
-                # The loader's time is the one figure that depends on this machine.
+                # Only the loader's time and the host work depend on this machine.
                 printed = optracker(*arguments, OPTRACKER_OVERRIDES="data_wait_ms=0")
         elif not language:
             lines, samples = iter(printed.splitlines()), samples + 1

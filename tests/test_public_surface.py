@@ -102,7 +102,7 @@ JSON_KEYS = """measured predictions unsupported verdict recommended recommendati
     self_check_error"""
 JSON_PREDICTION_KEYS = """device gpus nodes strategy precision batch_size run_time_ms low_ms high_ms
     bound_by peak_memory_bytes fits samples_per_s mfu steps hours price_per_hour cost_usd
-    host_work_ms occasional_ms_per_step
+    host_work_ms occasional_ms_per_step growth_bytes out_of_memory_step
     device_time_ms host_time_ms split_ms unmodelled_ms memory anchored notes accumulation
     tensor_parallel fed_step_ms tight allocated_bytes reserved_bytes tokens_per_s what_ifs
     validation_ms_per_step data_wait_ms"""

@@ -1,10 +1,13 @@
+import csv
 from dataclasses import replace
 
 import pytest
 
 from chrome_files import ChromeFile, small_step
 from optracker import get_device
+from optracker.analysis import assess
 from optracker.analysis.measured import measured
+from optracker.report.tables import operations_csv
 from optracker.trace import Listing
 
 
@@ -68,3 +71,12 @@ def test_no_rate_is_above_the_peak():
     assert rate_of("aten::mm", 100, "c10::BFloat16").flops_per_s is None
     cached = rate_of("aten::add", 30)
     assert (cached.bytes_per_s, cached.share_of_peak_bandwidth) == (None, None)
+
+
+@pytest.mark.parametrize(("duration_us", "is_shown"), [(5000, True), (5, False)])
+def test_the_table_of_operations_has_no_rate_above_the_peak(duration_us, is_shown):
+    file = ChromeFile()
+    file.operator("aten::mm", 0, 10, [4096, 4096], [4096, 4096])
+    file.launch("unheard_of", 2, 5, duration_us)
+    (row,) = csv.DictReader(operations_csv(assess(file.load())).splitlines())
+    assert bool(row["measured_flops_per_s"]) == is_shown

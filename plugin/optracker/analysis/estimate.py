@@ -115,7 +115,7 @@ class Estimate:
         return sum(
             cost.time_ms / cost.every_steps * (epochs_ratio if cost.follows_epochs else 1)
             for cost in self.trace.facts.occasional_costs or ()
-            if cost.every_steps
+            if cost.every_steps and cost.kind != "unexplained"
         )
 
     @property

@@ -69,6 +69,17 @@ def measured(trace: Trace) -> Measured | None:
     )
 
 
+def has_possible_rates(op: Operation, device: Device | None) -> bool:
+    """A rate above the peak means that the operation did less than its shapes say."""
+    flops_per_s, bytes_per_s = (op.metrics.get(key, 0) for key in ("flops_per_s", "bytes_per_s"))
+    if device is None or not (flops_per_s or bytes_per_s):
+        return True
+    least_ms = sum(
+        _least_ms(work, device, True, True) for work in count(op.call) if work.is_product
+    )
+    return least_ms <= (op.run_time_ms or 0) and bytes_per_s <= device.bandwidth_gb_per_s * 1e9
+
+
 def _kernels(step: Step) -> list[Kernel]:
     return [kernel for op in step.operations for kernel in op.kernels]
 

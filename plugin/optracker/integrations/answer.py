@@ -114,7 +114,8 @@ def _figures(assessment: Assessment) -> tuple[list[float], list[float]]:
     run, trace = assessment.headline, assessment.trace
     step = run.prediction
     steady = step.fed_step_ms, run.validation_ms, step.peak_memory_bytes, trace.facts.batches_seen
+    verdict = step.out_of_memory_step, step.fits, step.fits is None
     return (
-        [figure or 0 for figure in (*steady, run.steps, len(trace.notes))],
+        [figure or 0 for figure in (*steady, *verdict, run.steps, len(trace.notes))],
         [step.run_time_ms, step.high_ms],
     )

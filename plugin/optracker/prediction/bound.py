@@ -2,6 +2,16 @@
 
 from optracker.prediction.result import BoundBy
 from optracker.prediction.simulate.totals import Totals
+from optracker.trace import RunFacts
+
+_ALWAYS = 0.95
+
+
+def was_always_busy(facts: RunFacts) -> bool:
+    """Whether a profile shows that its GPU hardly idled, however busy its host was."""
+    parts = (facts.step_parts or ()) if facts.origin == "imported" else ()
+    busy_ms = sum(part.time_ms for part in parts if part.kind == "operators")
+    return busy_ms > _ALWAYS * sum(part.time_ms for part in parts)
 
 
 def bound_by(

@@ -17,7 +17,7 @@ from optracker.prediction import notes
 from optracker.prediction.anchor.notes import anchored_notes, unanchored_notes, unanchored_spread
 from optracker.prediction.anchor.origin import find_origin
 from optracker.prediction.anchor.scaling import Anchored, anchor_steps, changes_nothing
-from optracker.prediction.bound import bound_by
+from optracker.prediction.bound import bound_by, was_always_busy
 from optracker.prediction.data import Crowding, loading
 from optracker.prediction.growth import Kept, growth_notes, kept_on_target
 from optracker.prediction.host_work import HostWork
@@ -174,6 +174,8 @@ class _Predictor:
         )
         remarks += notes.of_job(trace, self._machine, options, totals)
         remarks += [*self._crowding.notes(), *self._loading.notes(run_time_ms)]
+        if anchored and anchored.is_repeat and was_always_busy(trace.facts):
+            idle_ms = 0.0
         tokens = [tokens_per_batch(step.graph) for step in steps]
         samples = options.batch_size and options.batch_size * options.accumulation * options.ranks
         unmodelled = unmodelled_settings(trace, options)

@@ -3,10 +3,12 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from optracker.analysis import Assessment, Estimate, units
 from optracker.analysis.labels import PerCall, arguments
+from optracker.analysis.measured import has_possible_rates
+from optracker.devices import find_device
 from optracker.report import text
 from optracker.report.figures import UNSUPPORTED, fit
 
@@ -36,10 +38,11 @@ def operations_csv(assessment: Assessment) -> str:
     step = assessment.headline.prediction
     gpu = _text(step.device.name)
     inputs = PerCall(lambda call: _text(arguments(call)))
+    is_possible = partial(has_possible_rates, device=find_device(assessment.trace.facts.gpu or ""))
     rows = []
     for predicted in step.operations:
         op, figures = predicted.recorded, predicted.metrics
-        measured = op.metrics
+        measured = op.metrics if is_possible(op) else {}
         rows.append(
             (
                 op.step,
