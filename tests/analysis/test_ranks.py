@@ -27,7 +27,7 @@ def test_a_slow_loader_is_named_priced_and_missed_by_the_predictions():
         "The other ranks wait for rank 2: its loader takes 31 ms against their 1.0. "
         "That costs 30 ms a step, 30% of the run.",
         "The predictions carry the traced rank's loader and host work. Another rank's take "
-        "30 ms more, which can add as much to each predicted step.",
+        "30 ms more, which the range includes.",
     ]
     header, rows = ranks.table(trace)
     assert header == ["rank", "step ms", "loader ms", "host work ms", "computing ms"]

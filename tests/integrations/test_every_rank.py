@@ -10,9 +10,10 @@ from torch import distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from dry_scripts import write
-from optracker import load_trace
-from optracker.analysis.ranks import silent_ranks, slow_rank, uncarried_ms
+from optracker import load_trace, predict
+from optracker.analysis.ranks import silent_ranks, slow_rank
 from optracker.loops.rank_exchange import RankExchange
+from optracker.prediction.host_work import uncarried_ms
 from optracker.report import ranks
 from optracker.trace.timings import Rank
 
@@ -51,6 +52,7 @@ def test_slow_ranks_and_a_dead_one_are_named_and_no_other():
         slow = slow_rank(trace.facts)
         assert (slow.rank.rank, slow.cause, silent_ranks(trace.facts)) == (1, cause, [])
         assert min(slow.cost_ms, uncarried_ms(trace.facts)) > 0.8 * PLANTED_MS
+        assert predict(trace, "H100").high_ms > 0.8 * PLANTED_MS
     assert "the callback Upload" in ranks.sentences(callback)[0]
 
     assert ranks.sentences(balanced) == []

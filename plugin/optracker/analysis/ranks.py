@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from statistics import fmean, median, median_low
 from typing import Literal, NamedTuple
 
+from optracker.prediction.host_work import HOST_NOISE, NOTABLE_MS
 from optracker.trace import RunFacts
-from optracker.trace.timings import HOST_WORK, Rank
+from optracker.trace.timings import Rank
 
 Cause = Literal["data_wait_ms", "host_work_ms", "computing_ms"]
 """The field of `Rank` that holds this part of its own work."""
 
 _CAUSES: tuple[Cause, ...] = ("data_wait_ms", "host_work_ms", "computing_ms")
-_NOTABLE_SHARE, _NOTABLE_MS = 0.05, 2.0
-# Equal work takes this much longer on one rank by chance. Kernels are steadier than a busy host.
-_HOST_NOISE, _KERNEL_NOISE = 1.5, 1.05
+_NOTABLE_SHARE = 0.05
+_KERNEL_NOISE = 1.05  # Kernels are steadier than a busy host.
 _FULLER, _FULLER_BYTES = 1.1, 2**27
 
 
@@ -55,7 +55,7 @@ def slow_rank(facts: RunFacts) -> SlowRank | None:
         cost_ms = median(waits_ms) - (slow.waiting_ms or 0.0)
     else:
         slow = max(ranks, key=lambda rank: sum(excess_ms[rank.rank].values()))
-        own_ms = {r: _host_ms(r) + (r.computing_ms or usual_ms["computing_ms"]) for r in ranks}
+        own_ms = {r: r.host_ms + (r.computing_ms or usual_ms["computing_ms"]) for r in ranks}
         late_ms = own_ms[slow] - median_low(own_ms.values())
         # Queued kernels can hide a host's work, so the others wait only for as long as they idle.
         idle_ms = step_ms - max(usual_ms.values())
@@ -68,22 +68,6 @@ def slow_rank(facts: RunFacts) -> SlowRank | None:
         return SlowRank(slow, None, 0.0, cost_ms, cost_ms / step_ms, ())
     alike = tuple(n for n, ms in excess_ms.items() if n != slow.rank and ms[cause] > cost_ms / 2)
     return SlowRank(slow, cause, usual_ms[cause], cost_ms, cost_ms / step_ms, alike)
-
-
-def uncarried_ms(facts: RunFacts) -> float:
-    """How much more loading and host work the slowest rank has than a prediction carries over.
-
-    A prediction carries those of the traced rank. No GPU shortens the difference, so it is judged
-    against the host's time, and not against a step that a slow device makes long.
-    """
-    ranks = facts.ranks or ()
-    # A live trace is rank 0's. An imported one may be any rank's.
-    traced = next((r for r in ranks if r.rank == 0 and facts.origin == "live"), None)
-    parts = facts.step_parts or ()
-    own_ms = (facts.data_wait_ms or 0.0) + sum(p.time_ms for p in parts if p.kind in HOST_WORK)
-    own_ms = _host_ms(traced) if traced else own_ms
-    most_ms = max(map(_host_ms, ranks), default=0.0)
-    return most_ms - own_ms if most_ms > max(_HOST_NOISE * own_ms, own_ms + _NOTABLE_MS) else 0.0
 
 
 def silent_ranks(facts: RunFacts) -> list[Rank]:
@@ -125,13 +109,9 @@ def _excess_ms(rank: Rank, cause: Cause, usual_ms: float, facts: RunFacts) -> fl
     """What this rank takes longer than is usual, or 0 if noise could explain it."""
     own_ms: float = getattr(rank, cause) or 0.0
     is_kernels = cause == "computing_ms" and facts.hardware in ("cuda", "rocm")
-    noise = _KERNEL_NOISE if is_kernels else _HOST_NOISE
+    noise = _KERNEL_NOISE if is_kernels else HOST_NOISE
     return own_ms - usual_ms if own_ms > noise * usual_ms else 0.0
 
 
-def _host_ms(rank: Rank) -> float:
-    return (rank.data_wait_ms or 0.0) + (rank.host_work_ms or 0.0)
-
-
 def _is_notable(cost_ms: float, step_ms: float) -> bool:
-    return cost_ms >= max(_NOTABLE_MS, _NOTABLE_SHARE * step_ms)
+    return cost_ms >= max(NOTABLE_MS, _NOTABLE_SHARE * step_ms)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from optracker.analysis import ranks
+from optracker.prediction.host_work import uncarried_ms
 from optracker.trace import RunFacts, Trace
 from optracker.trace.timings import HOST_WORK
 
@@ -56,7 +57,7 @@ def named_ranks(facts: RunFacts) -> list[Any]:
     slow, fullest = ranks.slow_rank(facts), ranks.fullest_rank(facts)
     return [
         slow and (slow.cause, {slow.rank.rank, *slow.alike}),
-        bool(ranks.uncarried_ms(facts)),
+        bool(uncarried_ms(facts)),
         bool(fullest),
         [rank.rank for rank in ranks.silent_ranks(facts)],
     ]

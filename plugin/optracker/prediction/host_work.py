@@ -7,6 +7,9 @@ from optracker.prediction.simulate.replay import Replay, Task, Transfer
 from optracker.trace import RunFacts
 from optracker.trace.timings import HOST_WORK
 
+HOST_NOISE, NOTABLE_MS = 1.5, 2.0
+"""Equal work can take so many times as long on one rank by chance, and so much longer."""
+
 _PER_BATCH = ("callback", "python", "gc")
 _NOTABLE_UNEXPLAINED = 0.05
 _PROFILED_PYTHON = 0.5  # Python without the profiler may take as little as this share of its time
@@ -90,3 +93,19 @@ class HostWork(NamedTuple):
         if self.is_exposed or replay.syncs:
             return replay.time_ms(wait_ms, communicates) + self.time_ms
         return replay.time_ms(wait_ms + self.time_ms, communicates)
+
+
+def uncarried_ms(facts: RunFacts) -> float:
+    """How much more loading and host work the slowest rank has than a prediction carries over.
+
+    A prediction carries those of the traced rank. No GPU shortens the difference, so it is judged
+    against the host's time, and not against a step that a slow device makes long.
+    """
+    ranks = facts.ranks or ()
+    # A live trace is rank 0's. An imported one may be any rank's.
+    traced = next((r for r in ranks if r.rank == 0 and facts.origin == "live"), None)
+    parts = facts.step_parts or ()
+    own_ms = (facts.data_wait_ms or 0.0) + sum(p.time_ms for p in parts if p.kind in HOST_WORK)
+    own_ms = traced.host_ms if traced else own_ms
+    most_ms = max((rank.host_ms for rank in ranks), default=0.0)
+    return most_ms - own_ms if most_ms > max(HOST_NOISE * own_ms, own_ms + NOTABLE_MS) else 0.0

@@ -20,7 +20,7 @@ from optracker.prediction.anchor.scaling import Anchored, anchor_steps, changes_
 from optracker.prediction.bound import bound_by, was_always_busy
 from optracker.prediction.data import Crowding, loading
 from optracker.prediction.growth import Kept, growth_notes, kept_on_target
-from optracker.prediction.host_work import HostWork
+from optracker.prediction.host_work import HostWork, uncarried_ms
 from optracker.prediction.libraries import libraries_of
 from optracker.prediction.options import Options
 from optracker.prediction.pipeline import folded_graphs, graph_of
@@ -158,6 +158,8 @@ class _Predictor:
             below_ms, above_ms = self._by_host_work_ms(run_time_ms, is_same_host)
             low_ms = max(run_time_ms - math.hypot(run_time_ms - low_ms, below_ms), low_ms / 100)
             high_ms = run_time_ms + math.hypot(high_ms - run_time_ms, above_ms)
+        if options.ranks > 1:  # All ranks wait for the slowest.
+            high_ms += uncarried_ms(trace.facts)
         if anchored and not anchored.host_is_plain:
             # The profiler can slow a host fivefold. The model's host is not slowed.
             host_ms = self._mean([step.replay.host_ms for step in modelled])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from optracker.analysis import ranks, units
 from optracker.analysis.owners import owner_of
+from optracker.prediction.host_work import uncarried_ms
 from optracker.report.figures import NONE
 from optracker.trace import RunFacts, Trace
 from optracker.trace.timings import Rank
@@ -63,11 +64,11 @@ def _slow(facts: RunFacts) -> str | None:
 
 
 def _uncarried(facts: RunFacts) -> str | None:
-    if not (extra_ms := ranks.uncarried_ms(facts)):
+    if not (extra_ms := uncarried_ms(facts)):
         return None
     return (
         "The predictions carry the traced rank's loader and host work. Another rank's take "
-        f"{units.figure(extra_ms, 2)} ms more, which can add as much to each predicted step."
+        f"{units.figure(extra_ms, 2)} ms more, which the range includes."
     )
 
 

@@ -79,3 +79,7 @@ class Rank(NamedTuple):
     waiting_ms: float | None = None
     transfer_ms: float | None = None
     peak_bytes: int | None = None
+
+    @property
+    def host_ms(self) -> float:
+        return (self.data_wait_ms or 0.0) + (self.host_work_ms or 0.0)
