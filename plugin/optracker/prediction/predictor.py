@@ -176,8 +176,7 @@ class _Predictor:
         )
         remarks += notes.of_job(trace, self._machine, options, totals)
         remarks += [*self._crowding.notes(), *self._loading.notes(run_time_ms)]
-        if anchored and anchored.is_repeat and was_always_busy(trace.facts):
-            idle_ms = 0.0
+        was_busy = anchored is not None and anchored.is_repeat and was_always_busy(trace.facts)
         tokens = [tokens_per_batch(step.graph) for step in steps]
         samples = options.batch_size and options.batch_size * options.accumulation * options.ranks
         unmodelled = unmodelled_settings(trace, options)
@@ -199,7 +198,7 @@ class _Predictor:
             ),
             exposed_communication_ms=exposed_ms,
             bound_by=bound_by(
-                totals, self._work.time_ms, run_time_ms, data_wait_ms, exposed_ms, idle_ms
+                totals, self._work.time_ms, run_time_ms, data_wait_ms, exposed_ms, idle_ms, was_busy
             ),
             phase_ms=dict(totals.phase_ms),
             model_flops=sum(totals.product_flops.values()),
