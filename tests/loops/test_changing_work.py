@@ -142,3 +142,10 @@ def test_a_run_that_never_updates_says_so():
     trace = lightning(batches(8), overflowing(*range(8)), scaler=scaler).trace
 
     assert "was skipped after an overflow" in trace.notes[0]
+
+
+def test_a_slow_start_is_not_carried_through_the_run():
+    trace = plain(batches(70), lambda step, _: time.sleep(0.04) if step < 22 else None).trace
+
+    assert predict(trace, "T4").host_work_ms < 20
+    assert "The work changed" in trace.notes[0]

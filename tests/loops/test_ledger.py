@@ -20,6 +20,7 @@ from optracker.analysis import assess
 from optracker.capture.backend import backend_of
 from optracker.capture.live.stalls import LineUses
 from optracker.loops.changes import ChangeWatch
+from optracker.loops.ledger.frames import stack_of
 from optracker.loops.plain_steps import PlainSteps
 from optracker.report import terminal
 from optracker.settings import Settings
@@ -330,3 +331,69 @@ def test_memory_stays_flat_over_many_steps():
         tracemalloc.stop()
         steps.ledger.sampler.close()
     assert kept_bytes < 100_000  # A pointer for each step would be 160,000.
+
+
+def test_reading_a_running_threads_frames_never_collects_garbage():
+    """A collection would run Python code, during which the frames that are being read can end."""
+    collected_in_read, is_done = [], threading.Event()
+
+    def recurse(depth):
+        return recurse(depth - 1) if depth else None
+
+    def train():
+        while not is_done.is_set():
+            recurse(60)
+
+    def on_collection(phase, info):
+        collected_in_read.append(gc.isenabled())
+
+    (thread := threading.Thread(target=train)).start()
+    thresholds, switch_s = gc.get_threshold(), sys.getswitchinterval()
+    gc.callbacks.append(on_collection)
+    gc.set_threshold(1, 10**6, 10**6)
+    sys.setswitchinterval(1e-5)
+    try:
+        stacks = [[frame.f_code.co_name for frame in stack_of(thread.ident)] for _ in range(2000)]
+    finally:
+        gc.set_threshold(*thresholds)
+        sys.setswitchinterval(switch_s)
+        gc.callbacks.remove(on_collection)
+        is_done.set()
+        thread.join()
+
+    assert all(stack[-3:] == ["run", "_bootstrap_inner", "_bootstrap"] for stack in stacks)
+    assert collected_in_read and all(collected_in_read) and gc.isenabled()
+
+
+def test_reading_frames_leaves_a_collector_that_is_off_alone():
+    gc.disable()
+    try:
+        assert stack_of(threading.get_ident()) and not gc.isenabled()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_a_plain_loops_cost_at_each_epochs_end_counts_in_a_short_trial(epochs):
+    def job():
+        model = small_model()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(epochs):
+            for batch in batches(12):
+                model(batch).sum().backward()
+                optimizer.step()
+            time.sleep(0.1)
+
+    cost = cost_of(followed(job).trace, "python")
+
+    assert (cost.every_steps, cost.follows_epochs) == (12, True)
+
+
+def test_the_calls_of_a_module_in_a_rare_step_are_shown_with_their_line():
+    def rarely(step, model):
+        if step % 10 == 9:
+            model(torch.ones(400_000, 8))
+
+    cost = cost_of(plain(batches(42), rarely).trace, "unexplained")
+
+    assert (cost.every_steps, cost.source) == (10, line_in(rarely, 2))

@@ -51,7 +51,7 @@ def test_a_step_is_a_whole_cycle_and_validation_is_no_wait():
 def test_later_only_new_sizes_are_timed_and_the_time_is_that_of_the_mix():
     run = Run()
     assert run.step_ms() is None
-    assert [run.step((0, 10), size=100) for _ in range(51)] == [True] * 50 + [False]
+    assert [run.step((0, 10), size=100) for _ in range(201)] == [True] * 200 + [False]
     assert [run.step((0, 40), size=400) for _ in range(4)] == [True] * 3 + [False]
     seen = {level_of(100): 2, level_of(200): 1, level_of(400): 1}
     assert run.step_ms(seen) == pytest.approx((10 + 10 + 20 + 40) / 4, rel=0.01)

@@ -14,10 +14,10 @@ _WINDOW = 10
 _STAYS_STEPS = 3
 _WEIGHTS_PER_STEP = 100  # So many are looked at in a step, on average.
 _SHIFT, _SHIFT_S, _SHIFTED_WINDOWS, _SHIFTED_FOR_S = 1.3, 0.005, 2, 0.5
-_EXPLAINED = 0.7
+_EXPLAINED = 0.4
 _RESIZED_LEVELS = 10
 _MAX_PLATEAUS = 8
-_NOTABLE = 0.05
+_NOTABLE = 0.1
 
 
 class Change(NamedTuple):
@@ -130,31 +130,37 @@ class ChangeWatch:
             return None
         self.restart()
         sign = f"a step takes {window.step_s * 1000:,.3g} ms, not {usual.step_s * 1000:,.3g}"
-        explained = (window.outside_s - usual.outside_s) / (window.step_s - usual.step_s)
-        return Change("host" if explained > _EXPLAINED else "time", shifted[0].first_step, sign)
+        # A busy machine slows the host's work too, but hardly makes it come or go.
+        less_s, more_s = sorted((usual.outside_s, window.outside_s))
+        is_host = more_s > 2 * less_s and more_s - less_s > _EXPLAINED * (longer_s - shorter_s)
+        return Change("host" if is_host else "time", shifted[0].first_step, sign)
 
 
 def differences(before: Sequence[Step], after: Step, with_sizes: bool) -> list[str]:
     """How a step differs from the earlier one that is most like it."""
-    return min((list(_differences(step, after, with_sizes)) for step in before), key=len)
+    changes, like = min(
+        ((list(_differences(step, after, with_sizes)), step) for step in before),
+        key=lambda pair: len(pair[0]),
+    )
+    known = {op.source for op in like.operations}
+    added = Counter(op.source for op in after.operations if op.source and op.source not in known)
+    if changes and added:
+        source = added.most_common(1)[0][0].replace("\\", "/").rpartition("/")[2]
+        changes.append(f"new work at {source}")
+    return changes
 
 
 def _differences(before: Step, after: Step, with_sizes: bool) -> Iterator[str]:
     counts = [Counter(op.phase for op in step.operations) for step in (before, after)]
     for phase in ("forward", "backward", "optimizer", "other"):
         old, new = counts[0][phase], counts[1][phase]
-        if abs(new - old) > _NOTABLE * old:
+        if abs(new - old) > _NOTABLE * min(counts[0].total(), counts[1].total()):
             yield f"{new:,} {phase} operations, not {old:,}"
     if with_sizes and (shapes := (_input_shape(before), _input_shape(after)))[0] != shapes[1]:
         yield f"inputs of {shapes[1]}, not {shapes[0]}"
     old, new = _numbers_read(before), _numbers_read(after)
     if with_sizes and old and abs(new - old) > _NOTABLE * old:
         yield f"operators that read {new / old:.2g} times the numbers"
-    known = {op.source for op in before.operations}
-    added = Counter(op.source for op in after.operations if op.source and op.source not in known)
-    if added and counts[0] != counts[1]:
-        source = added.most_common(1)[0][0].replace("\\", "/").rpartition("/")[2]
-        yield f"new work at {source}"
 
 
 def _input_shape(step: Step) -> str:

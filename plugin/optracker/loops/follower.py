@@ -255,6 +255,7 @@ class LiveFollower:
         self._clock.interrupt()
         self._loader.interrupt()
         self._loader.end_epoch()
+        self._ledger.end_first_epoch()
 
     def step_dropped(self) -> None:
         self._batch, self._step, self._validation.tracking = _Batch.NONE, None, False

@@ -13,6 +13,7 @@ from optracker.loops.readings import Reading, Readings
 from optracker.loops.step_clock import StepClock
 
 _NOTABLE_SLOWDOWN = 1.05
+_MOST_HELD = 8  # readings, while steps are timed
 
 
 class PlainSteps:
@@ -45,8 +46,9 @@ class PlainSteps:
         self.ledger.begin(number, is_whole=is_timed)
         if is_timed:
             self.clock.start_step(level)
-        if self.readings.due and not self.clock.timing:
+        if len(self.readings.due) > (_MOST_HELD if self.clock.timing else 0):
             self.readings.tell()
+            self.clock.interrupt()
 
     def end_step(self, number: int, level: int, is_steady: bool) -> None:
         self._level, given_up = level, len(self._compiles.given_up)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
-from optracker.capture.backend import Backend, Mark
+from optracker.capture.backend import Backend, CpuBackend, Mark
+from optracker.loops.ledger.ledger import FINE_STEPS
 from optracker.loops.ledger.parts import quartiles
 from optracker.loops.mix import step_weights
 
 _MAX_BATCHES = 2000
-_FIRST_STEPS = 50
+_FIRST_STEPS = 50  # A CPU, on which timing costs nothing, has as many as are sampled finely.
 _STEPS_PER_SIZE = 3
 _LEVELS_PER_SIZE = 15
 _STEPS_TO_COMPARE = 10
@@ -38,6 +39,7 @@ class StepClock:
         self.timing = False
         self.has_profiled = False
         self._backend = backend
+        self._first_steps = FINE_STEPS if isinstance(backend, CpuBackend) else _FIRST_STEPS
         self._steps: list[_Timed] = []
         self._step = _Timed(0, False)
         self._batch_count = 0
@@ -47,12 +49,12 @@ class StepClock:
 
     @property
     def has_first_steps(self) -> bool:
-        return len(self._steps) >= _FIRST_STEPS or self._batch_count >= _MAX_BATCHES
+        return len(self._steps) >= self._first_steps or self._batch_count >= _MAX_BATCHES
 
     def start_step(self, level: int) -> None:
         """`level` is that of its first batch."""
         size = level // _LEVELS_PER_SIZE
-        is_wanted = len(self._steps) < _FIRST_STEPS or self._by_size[size] < _STEPS_PER_SIZE
+        is_wanted = len(self._steps) < self._first_steps or self._by_size[size] < _STEPS_PER_SIZE
         self.timing = is_wanted and self._batch_count < _MAX_BATCHES
         if self.timing:
             self._by_size[size] += 1

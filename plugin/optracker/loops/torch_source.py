@@ -226,6 +226,10 @@ class TorchHooksSource:
         facts, notes = self._spec.facts(is_dry=False), trace.notes
         if not self.detector.has_several:
             facts["accumulation"] = max(map(_number_batches, trace.records))
+        elif (updates := max(map(_updates, trace.records))) > len(trace.facts.optimizers):
+            notes += (
+                f"A step ends with the last optimizer's update, so it holds {updates} updates.",
+            )
         if trace.facts.data_wait_ms is None:  # no epoch was going on when step 1 began
             facts["data_wait_ms"] = fmean(map(_loading_ms, trace.records))
         if trace.validation and self._validation_rate is None:
@@ -247,6 +251,10 @@ def _is_in_an_epoch(iterator: Any) -> bool:
 def _untap(reference: "weakref.ref[Any]") -> None:
     if (iterator := reference()) is not None:
         del iterator._next_data
+
+
+def _updates(step: Step) -> int:
+    return sum(span.name.startswith("Optimizer.step") for span in step.ranges)
 
 
 def _loading_ms(step: Step) -> float:

@@ -42,7 +42,7 @@ class Ledger:
         self.counts_first_start = False
         self._uses, self._on_step = uses, on_step
         self._number: int | None = None
-        self._began_s = 0.0
+        self._began_s, self._epoch_steps = 0.0, 0
         self._is_whole = False
         self._exact_s: dict[Place, float] = {}
         self._fine: list[SampledStep] = []
@@ -79,6 +79,10 @@ class Ledger:
         if self._number is not None:
             self.sampler.resume(perf_counter())
 
+    def end_first_epoch(self) -> None:
+        """A plain loop shows only its first epoch's end. Later epochs are taken to be as long."""
+        self._epoch_steps = self._epoch_steps or (self._number or 0) + 1
+
     def drop(self) -> None:
         self._number = None
         self.end()
@@ -112,6 +116,7 @@ class Ledger:
         times_s |= self._exact_s
         self._exact_s = {}
         ends_epoch = self.ends_epoch or any(place.owner.kind == "epoch" for place in times_s)
+        ends_epoch |= bool(self._epoch_steps) and (number + 1) % self._epoch_steps == 0
         step = SampledStep(
             number, duration_s, times_s, self._is_whole, ends_epoch, self.sampler.interval_s
         )

@@ -13,7 +13,7 @@ BEFORE_THE_RUN = -1
 """The number of the time before step 0, in which the loader starts."""
 
 # A busy machine can hold up any code for a few milliseconds, and now and then for tens.
-_LEAST_MS, _SURE_MS, _LEAST_MS_ONCE = 12.0, 50.0, 1000.0
+_LEAST_MS, _SURE_MS, _LEAST_MS_ONCE = 12.0, 50.0, 300.0
 _LEAST_MS_PER_STEP = 0.1
 _MAX_OWNERS = 256
 _MAX_SHOWN = 16
@@ -62,7 +62,8 @@ class Occurrences:
                 spent[key] = spent.get(key, (0.0, None))[0] + ms, owner.line
         for owner, (ms, line) in spent.items():
             normal_ms, most_ms = usual.get(owner, Usual())
-            if ms > most_ms and ms - normal_ms >= max(_LEAST_MS, 2000 * step.resolution_s):
+            least_ms = 0 if owner.kind == "checkpoint" else max(_LEAST_MS, 2000 * step.resolution_s)
+            if ms > most_ms and ms - normal_ms >= least_ms:
                 self._count(owner, step, ms - normal_ms, line)
             elif (tally := self._tallies.get(owner)) and tally.spacing_steps == tally.spacings > 0:
                 tally.is_usual_now = normal_ms > tally.total_ms / tally.count / 2
@@ -77,7 +78,10 @@ class Occurrences:
                 self._every(owner, tally, steps_per_epoch),
             )
             if every is None:
-                is_large = tally.total_ms > _LEAST_MS_ONCE and owner.kind != "unexplained"
+                is_large = tally.total_ms > _LEAST_MS_ONCE and owner.kind not in (
+                    "unexplained",
+                    "gc",
+                )
                 is_notable = is_large or owner.kind in ("compile", "checkpoint")
             else:
                 is_notable = time_ms / every >= _LEAST_MS_PER_STEP or tally.ends_epochs
@@ -125,6 +129,8 @@ def _least(owner: Owner, tally: _Tally) -> int:
     """How often a cost must have come to be expected again."""
     if owner.kind == "callback" and tally.total_ms < _SURE_MS * tally.count:
         return _RECURS_AFTER["python"]
-    if owner.kind == "python" and tally.ends_epochs:  # That is no accident.
-        return 2
+    if owner.kind in ("python", "unexplained") and tally.total_ms >= _SURE_MS * tally.count:
+        # It is no accident if it comes at an epoch's end, or again after as many steps.
+        is_regular = abs(tally.last - 2 * tally.first - 1) <= 1
+        return 1 if tally.ends_epochs else 2 if is_regular else _RECURS_AFTER["python"]
     return _RECURS_AFTER.get(owner.kind, 1)

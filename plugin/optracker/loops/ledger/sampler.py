@@ -8,6 +8,7 @@ from typing import Any
 
 from optracker.capture.live.lines import Line
 from optracker.capture.live.profiler import never_compile
+from optracker.loops.ledger.frames import stack_of
 from optracker.loops.ledger.stacks import OPERATORS, UNEXPLAINED, Owner, Place, place_of
 
 COARSE_S = 0.02
@@ -80,7 +81,8 @@ class Sampler:
             self._thread.join(1)
 
     def _run(self) -> None:
-        while not self._stopped.wait(self.interval_s):
+        has_lock = getattr(sys, "_is_gil_enabled", lambda: True)()  # Without it no read is safe.
+        while has_lock and not self._stopped.wait(self.interval_s):
             if self._counted_until_s is not None:
                 self._sample()
 
@@ -89,7 +91,7 @@ class Sampler:
         with self._lock:
             now_s = perf_counter()
             try:
-                place = place_of(sys._current_frames().get(self._thread_id), self.is_validating)
+                place = place_of(stack_of(self._thread_id), self.is_validating)
             except Exception:  # A thread's traceback would reach the user.
                 place = UNEXPLAINED
             if self._counted_until_s is None or self._collection_began_s:

@@ -3,7 +3,7 @@
 import dis
 import os
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
@@ -12,6 +12,7 @@ import torch
 
 from optracker.capture.live.lines import Line, is_users
 from optracker.capture.live.stalls import LineUse
+from optracker.loops.ledger.frames import self_of
 from optracker.trace.timings import TimeKind
 
 # What a frame says of all that runs below it: a part of its file's path, its functions, and a kind.
@@ -33,13 +34,14 @@ _LOOPS: tuple[tuple[str, str, TimeKind], ...] = (
     ("/loops/fetchers.py", "__next__", "loader"),
     ("/loops/evaluation_loop.py", "run", "validation"),
 )
-# These functions call each callback or logger, and hold it in a variable named as its kind.
+# These functions call a hook of each callback or logger.
 _DISPATCHERS: tuple[tuple[str, str, TimeKind], ...] = (
     ("/trainer/call.py", "_call_callback_hooks", "callback"),
     ("/transformers/trainer_callback.py", "call_event", "callback"),
     ("/logger_connector/logger_connector.py", "log_metrics", "logger"),
     ("/fabric.py", "log_dict", "logger"),
 )
+_HOOKS = ("on_", "log_")
 _LOGGING_LIBRARIES = """
     aim clearml comet_ml logging mlflow neptune tensorboard tensorboardX tqdm trackio wandb
 """
@@ -65,6 +67,7 @@ class Place(NamedTuple):
         line: The innermost line outside the standard library, if tracked steps follow its file.
         instruction: The code and the offset in it that may have called an operator.
         in_torch: Whether torch's own code ran, which counts as an operator.
+        callers: The user's functions and lines that led to an operator.
     """
 
     owner: Owner
@@ -72,6 +75,7 @@ class Place(NamedTuple):
     instruction: tuple[CodeType, int] | None = None
     in_module: bool = False
     in_torch: bool = False
+    callers: tuple[tuple[CodeType, int], ...] = ()
 
 
 OPERATORS, UNEXPLAINED = Place(Owner("operators")), Place(Owner("unexplained"))
@@ -87,42 +91,46 @@ class _Code(NamedTuple):
     loop: TimeKind | None
 
 
-def place_of(frame: FrameType | None, is_validating: bool) -> Place:
-    stack = []
-    while frame is not None:
-        stack.append((frame, _known(frame.f_code.co_filename, frame.f_code.co_name)))
-        frame = frame.f_back
-    hook: Owner | None = None
+def place_of(frames: Sequence[FrameType], is_validating: bool) -> Place:
+    """`frames` start with the innermost."""
+    stack = [(frame, _known(frame.f_code.co_filename, frame.f_code.co_name)) for frame in frames]
     loops = {code.loop for _, code in stack}
-    library, function, line, in_module = None, None, None, False
+    hook: Owner | None = None
+    library, dispatched, function, line, in_module = None, None, None, None, False
+    callers = []
     for frame, code in reversed(stack):
         name = frame.f_code.co_name
         if code.region:
             return Place(_in_region(code.region, frame, line, "validation" in loops, is_validating))
         if hook is library and code.origin in ("own", "framework") and not code.library:
             hook = None  # That library has called the training itself, as MLflow's autolog does.
+        if dispatched and name.startswith(_HOOKS):
+            hook, dispatched, line = Owner(dispatched, _class_of(frame.f_code)), None, None
+            if name == "on_train_end" or hook.name == "OpTrackerCallback":
+                return OPERATORS
+        elif code.library and not hook:
+            hook = library = Owner("logger", code.library)
         if code.origin == "own":
             function = function if name.startswith("<") else name
             line = frame.f_code.co_filename, frame.f_lineno
-        elif code.dispatches and (held := frame.f_locals.get(code.dispatches)) is not None:
-            if type(held).__module__.startswith("optracker."):
-                return OPERATORS
-            hook, line = Owner(code.dispatches, type(held).__name__), None
-        elif code.library and not hook:
-            hook = library = Owner("logger", code.library)
+            callers.append((frame.f_code, frame.f_lineno))
+        dispatched = code.dispatches or dispatched
         in_module |= name == "_call_impl"
     if "loader" in loops:
         return Place(Owner("validation" if "validation" in loops else "loader"))
     outside = (entry for entry in stack if entry[1].origin != "standard")
-    frame, code = next(outside, (None, _known("", "")))
+    inner, code = next(outside, (None, _known("", "")))
     is_traced = code.origin in ("own", "installed")
-    if frame is None or not (hook or is_traced):
+    is_operator = not (hook or is_traced)
+    if inner is None or (is_operator and (is_validating or "validation" in loops)):
         return OPERATORS
-    innermost = (frame.f_code.co_filename, frame.f_lineno) if is_traced else None
+    if is_operator:
+        return Place(OPERATORS.owner, in_torch=True, callers=tuple(callers))
+    innermost = (inner.f_code.co_filename, inner.f_lineno) if is_traced else None
     return Place(
         hook._replace(line=line) if hook else Owner("python", function, line or innermost),
         innermost,
-        (frame.f_code, frame.f_lasti) if frame is stack[0][0] else None,
+        (inner.f_code, inner.f_lasti) if inner is frames[0] else None,
         in_module,
         code.origin == "torch" and not code.library,
     )
@@ -136,9 +144,11 @@ def owner_of(
     if use is LineUse.STALLS:
         return owner
     if place.in_torch or use is LineUse.OPERATORS:
-        # A hook's operators in a rare step are in no trace, so nothing predicts them.
-        is_untracked = is_occasional and owner.kind == "callback"
-        return owner._replace(kind="unexplained") if is_untracked else OPERATORS.owner
+        # The operators of a rare step are in no trace, so nothing predicts them.
+        if is_occasional and owner.kind == "callback":
+            return owner._replace(kind="unexplained")
+        branches = _untracked_branches(place, uses) if is_occasional else iter(())
+        return next(branches, OPERATORS.owner)
     if use is LineUse.QUICK and owner.kind == "python" and seconds < _LONG_S:
         return OPERATORS.owner  # The model of the host covers ordinary Python.
     if place.instruction is None:
@@ -149,6 +159,22 @@ def owner_of(
     return owner._replace(kind="unexplained") if place.in_module and use is None else owner
 
 
+def _untracked_branches(place: Place, uses: Mapping[Line, LineUse]) -> Iterator[Owner]:
+    """The callers' lines that no tracked step ran, in functions that one did."""
+    for code, number in place.callers:
+        file = code.co_filename
+        if (file, number) not in uses and any((file, n) in uses for *_, n in code.co_lines()):
+            yield Owner(
+                "unexplained", None if "<" in code.co_name else code.co_name, (file, number)
+            )
+
+
+def _class_of(code: CodeType) -> str:
+    """The class that defines a method. Python 3.10 knows only the method's own name."""
+    path: str = getattr(code, "co_qualname", code.co_name)
+    return path.split(".")[-2:][0].strip("<>")
+
+
 def _in_region(
     kind: TimeKind, frame: FrameType, line: Line, in_validation: bool, after_validation: bool
 ) -> Owner:
@@ -157,7 +183,7 @@ def _in_region(
         return Owner(kind, line=line)
     if in_validation:
         return Owner("validation")
-    if kind == "epoch" or not getattr(frame.f_locals.get("self"), "_num_yielded", 1):
+    if kind == "epoch" or not getattr(self_of(frame), "_num_yielded", 1):
         return Owner("epoch")
     return Owner("validation" if after_validation else "loader")
 
