@@ -11,6 +11,7 @@ from optracker.loops.ledger.stacks import Owner, Place, owner_of
 from optracker.trace.timings import StepPart
 
 _LEAST_MS = 1.0  # Less is ordinary Python, and below what the samples resolve.
+_HICCUP_MS = 20.0  # One or two steps cannot tell less from a busy machine.
 _OWN_ROW_SHARE = 0.15
 
 
@@ -79,11 +80,12 @@ def usual_parts(
             members[group][owner] += 1 + round(ms)
     low_ms, _, high_ms = quartiles(loading_ms)
     parts = [StepPart("loader", fmean(loading_ms), low_ms, high_ms)] if any(loading_ms) else []
+    least_ms = _LEAST_MS if len(steps) > 2 else _HICCUP_MS
     for group, times_ms in groups.items():
         low_ms, _, high_ms = quartiles(times_ms)
         if group.kind not in ("operators", "loader", "epoch", "validation"):
             time_ms = Usual.of(times_ms).mean_ms
-            if time_ms >= _LEAST_MS or (time_ms and group.kind == "unexplained"):
+            if time_ms >= least_ms or (time_ms and group.kind == "unexplained"):
                 parts += _by_line(
                     members[group], time_ms, min(low_ms, time_ms), max(high_ms, time_ms)
                 )

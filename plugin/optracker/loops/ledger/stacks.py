@@ -193,6 +193,8 @@ def _known(filename: str, function: str) -> _Code:
     path = filename.replace(os.sep, "/")
     is_installed = "-packages/" in path
     is_standard = filename.startswith((_STANDARD_LIBRARY, "<frozen ")) and not is_installed
+    if filename == "<string>" and function.startswith("__"):  # a method that dataclasses wrote
+        return _Code("framework", None, None, None, None)
     if is_users(filename) and not is_installed:
         return _Code("own", None, None, None, None)
 
