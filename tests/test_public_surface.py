@@ -33,6 +33,7 @@ SIGNATURES = {
     "OpTrackerCallback": f"""steps * every_n_steps sample_probability device targets {LISTING}
         observers output_dir enabled {WHAT_IFS} {LINKS} {RUN}""",
     "OperationTracker": f"model * device {LISTING} observers",
+    "diagnose": f"trace device * {WHAT_IFS}",
     "dry_run": "make_module make_batch stage",
     "get_device": "name_or_yaml_path",
     "load_trace": "path * gpu",
@@ -42,8 +43,9 @@ SIGNATURES = {
 ATTRIBUTES = {
     "Device": f"""name architecture sm_count clock_mhz memory_gib bandwidth_gb_per_s l2_mib
         peak_tflops power_w interconnect gpus_per_node {LINKS}""",
+    "Finding": "kind message source module saved_ms saved_bytes changes_arithmetic",
     "Observer": "on_start on_end scopes sample_probability needs_inputs",
-    "OpTrackerCallback": "trace predictions",
+    "OpTrackerCallback": "trace predictions findings",
     "OpTrackerError": "",
     "OpTrackerWarning": "",
     "Operation": """name step phase module source inputs children thread start_us end_us forward

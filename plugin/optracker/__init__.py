@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from optracker.analysis import plan
+    from optracker.analysis import Finding, diagnose, plan
     from optracker.capture.loading import load_trace
     from optracker.capture.observers import Observer
     from optracker.capture.tracker import OperationTracker
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Device",
+    "Finding",
     "Observer",
     "OpTrackerCallback",
     "OpTrackerError",
@@ -25,6 +26,7 @@ __all__ = [
     "OperationTracker",
     "Prediction",
     "Trace",
+    "diagnose",
     "dry_run",
     "get_device",
     "load_trace",
@@ -35,6 +37,7 @@ __all__ = [
 # Exports load on first use, so that reading a trace never pays for importing torch.
 _HOMES = {
     "Device": "devices",
+    "Finding": "analysis",
     "Observer": "capture.observers",
     "OpTrackerCallback": "integrations.lightning.callback",
     "OpTrackerError": "errors",
@@ -43,6 +46,7 @@ _HOMES = {
     "OperationTracker": "capture.tracker",
     "Prediction": "prediction",
     "Trace": "trace",
+    "diagnose": "analysis",
     "dry_run": "integrations.lightning.dry_run",
     "get_device": "devices",
     "load_trace": "capture.loading",

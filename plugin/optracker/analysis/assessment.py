@@ -1,21 +1,27 @@
 """Everything that the reports say about one trace."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from optracker.analysis import units
 from optracker.analysis.estimate import Estimate
+from optracker.analysis.findings import Diagnosis, Finding
 from optracker.analysis.folding import Layer, fold_modules
 from optracker.analysis.goal import Goal
 from optracker.analysis.measured import Measured, measured
 from optracker.analysis.verdict import verdict
+from optracker.declarations import takes
 from optracker.devices import Device, distinct, find_device
 from optracker.errors import OpTrackerError
 from optracker.prediction import Prediction, predict
 from optracker.prediction.growth import growth_notes
+from optracker.prediction.resolving import job_layout
 from optracker.settings import Settings
 from optracker.trace import Trace
+from optracker.what_ifs import WHAT_IFS
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -63,6 +69,15 @@ class Assessment:
         return fold_modules(self.trace)
 
     @cached_property
+    def diagnosis(self) -> Diagnosis:
+        return Diagnosis(self.headline, self.settings.split_batch)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What to fix for the GPU that the run is about, the most valuable first."""
+        return self.diagnosis.findings
+
+    @cached_property
     def verdict(self) -> str:
         step, *rivals = self.predictions.values()
         what_if, split_batch = self.headline.what_if, self.settings.split_batch
@@ -97,6 +112,25 @@ def assess(trace: Trace, settings: Settings | None = None, *, anchor: bool = Tru
         except OpTrackerError as error:
             unsupported[target.name] = str(error)
     return Assessment(trace, tuple(estimates), unsupported, Goal.of(settings), settings)
+
+
+@takes(WHAT_IFS)
+def diagnose(
+    trace: Trace, device: str | os.PathLike[str] | Device, **what_ifs: Any
+) -> list[Finding]:
+    """What to fix in the job of `trace` for `device`, the most valuable first.
+
+    Example:
+        >>> for finding in diagnose(trace, "H100", precision="bf16-mixed"):
+        ...     print(finding.source, finding.message, finding.saved_ms)
+
+    Args:
+        what_ifs: As `predict` takes them.
+    """
+    step = predict(trace, device, **what_ifs)
+    what_ifs = {name: value for name, value in what_ifs.items() if value is not None}
+    what_ifs |= job_layout(trace.facts, what_ifs)
+    return Diagnosis(Estimate.around(trace, step, what_ifs, Settings())).findings
 
 
 def devices_of(trace: Trace, settings: Settings) -> list[Device]:

@@ -7,7 +7,7 @@ from optracker.analysis.folding import Layer
 from optracker.analysis.labels import module_label, owner
 from optracker.prediction import Prediction
 from optracker.prediction.anchor.timeline import is_collective
-from optracker.prediction.result import BLACKLISTED
+from optracker.prediction.operations import BLACKLISTED
 from optracker.trace import Operation, Trace
 
 PHASES = ("forward", "backward", "optimizer", "other")

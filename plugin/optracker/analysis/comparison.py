@@ -10,7 +10,7 @@ from optracker.analysis.labels import PerCall, module_label, owner, shapes
 from optracker.devices import Device
 from optracker.errors import OpTrackerError
 from optracker.prediction import Prediction, predict
-from optracker.prediction.result import BLACKLISTED
+from optracker.prediction.operations import BLACKLISTED
 from optracker.trace import Listing, Operation, Trace
 
 

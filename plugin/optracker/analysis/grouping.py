@@ -9,7 +9,7 @@ from optracker.analysis.breakdown import layer_label
 from optracker.analysis.folding import Layer
 from optracker.analysis.labels import Origins, PerCall, owner, shapes
 from optracker.costs import count
-from optracker.prediction.result import BLACKLISTED
+from optracker.prediction.operations import BLACKLISTED
 from optracker.trace import Call, Operation
 
 SEVERAL = "(several)"

@@ -51,6 +51,11 @@ def short_source(source: str) -> str:
     return source.replace("\\", "/").rpartition("/")[2]
 
 
+def users_line(op: Operation) -> str | None:
+    """The line at which the user would change this operation."""
+    return op.source
+
+
 def module_label(module: str | None, phase: str) -> str:
     """A module's path, or a name in brackets for the model itself and for work outside it."""
     if module is None:

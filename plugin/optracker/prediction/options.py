@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass, field
 
+from optracker.prediction.fix import Pass
 from optracker.prediction.mesh import Mesh
 from optracker.trace import Trace
 from optracker.trace.caching import computed_once
@@ -18,6 +19,7 @@ class Options(WhatIfs):
         attention: None is torch's own choice.
         torch_version: None is the newest.
         asked: The names of the what-ifs that the user or the job set.
+        passes: Those of a fix that is being priced.
     """
 
     precision: str = "32-true"
@@ -32,6 +34,7 @@ class Options(WhatIfs):
     sequence_parallel: bool = True
     matmul_tf32: bool = False
     cudnn_tf32: bool = True
+    passes: tuple[Pass, ...] = ()
     asked: frozenset[str] = field(default=frozenset(), compare=False)
 
     def __post_init__(self) -> None:

@@ -2,26 +2,42 @@
 
 from collections.abc import Hashable
 
+from optracker.devices import Device
 from optracker.prediction.feature import Rewrite
 from optracker.prediction.features import FEATURES
 from optracker.prediction.graph import Graph
 from optracker.prediction.graph.build import build_graph
 from optracker.prediction.graph.fold import fold_blocks
-from optracker.prediction.libraries import Libraries
+from optracker.prediction.libraries import Libraries, libraries_of
 from optracker.prediction.options import Options
 from optracker.prediction.resolving import recorded_options
 from optracker.trace import Step, Trace
 from optracker.trace.caching import computed_once
 
 
-def graph_of(trace: Trace, number: int, options: Options, libraries: Libraries) -> Graph:
-    """The graph of the step at `number` in the trace's records, or after them in its validation."""
+def graph_of(
+    trace: Trace, number: int, options: Options, libraries: Libraries, last: str | None = None
+) -> Graph:
+    """The graph of the step at `number` in the trace's records, or after them in its validation.
+
+    Args:
+        last: The what-if after whose passes to stop.
+    """
     step = Rewrite(trace, options, recorded_options(trace), libraries, folded_graphs(trace)[number])
     for feature in FEATURES.values():
         feature.undo(step)
-    for feature in FEATURES.values():
+    for name, feature in FEATURES.items():
         feature.apply(step)
+        if name == last:
+            break
+        for function, arguments, after in options.passes:
+            if after == name:
+                step.apply(function, *arguments)
     return step.graph
+
+
+def graph_after(trace: Trace, number: int, options: Options, device: Device, last: str) -> Graph:
+    return graph_of(trace, number, options, libraries_of(trace, device, options), last)
 
 
 @computed_once

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from optracker.prediction.anchor.origin import find_origin
 from optracker.prediction.anchor.scaling import Anchored, anchor_steps, changes_nothing
 from optracker.prediction.bound import bound_by, was_always_busy
 from optracker.prediction.data import Crowding, loading
+from optracker.prediction.fix import Fix
 from optracker.prediction.growth import Kept, growth_notes, kept_on_target
 from optracker.prediction.host_work import HostWork, uncarried_ms
 from optracker.prediction.libraries import libraries_of
@@ -50,7 +51,7 @@ from optracker.prediction.timing.spreads import host_spread
 from optracker.prediction.timing.terms import target_of
 from optracker.prediction.uncertainty import UNMODELLED_SETTING_SPREAD, range_ms, spread
 from optracker.prediction.unmodelled import may_lower_memory, may_raise_memory, unmodelled_settings
-from optracker.trace import Trace
+from optracker.trace import RunFacts, Trace
 from optracker.trace.collector import collector_paused
 from optracker.what_ifs import WHAT_IFS, WhatIfs
 
@@ -83,8 +84,14 @@ def predict(
         )
     if not trace.records:
         raise OpTrackerError("The trace has no steps to predict. Track at least one.")
-    gpu = get_device(device)
-    asked = WhatIfs(**what_ifs).what_ifs
+    return predict_fixed(trace, get_device(device), Fix(), anchor, what_ifs)
+
+
+def predict_fixed(
+    trace: Trace, gpu: Device, fix: Fix, anchor: bool, what_ifs: Mapping[str, Any]
+) -> Prediction:
+    """Predict the job as it would be after a fix."""
+    asked = WhatIfs(**{**what_ifs, **fix.what_ifs}).what_ifs
     asked |= job_layout(trace.facts, asked)
     if instance_of(gpu):
         asked.setdefault("nodes", math.ceil(asked["gpus"] / gpu.gpus_per_node))
@@ -94,8 +101,11 @@ def predict(
         options = replace(options, precision=options.precision.replace("bf16", "16"))
         remarks.append(f"{gpu.name} has no bf16, so it is predicted in {options.precision}.")
     check_options(gpu, fp8=options.fp8, quantize=options.quantize)  # the job's own too
+    options, facts = replace(options, passes=fix.passes), fix.measured(trace.facts)
     with collector_paused():
-        return _Predictor(trace, gpu, options, coefficients.current()).predict(anchor, remarks)
+        return _Predictor(trace, facts, gpu, options, coefficients.current()).predict(
+            anchor, remarks
+        )
 
 
 def launches_of(trace: Trace, device: Device, **what_ifs: Any) -> list[Launch]:
@@ -106,8 +116,13 @@ def launches_of(trace: Trace, device: Device, **what_ifs: Any) -> list[Launch]:
 
 
 class _Predictor:
-    def __init__(self, trace: Trace, gpu: Device, options: Options, fitted: Coefficients) -> None:
+    """`measured` gives the loader, the host work and the growth, which a fix may have changed."""
+
+    def __init__(
+        self, trace: Trace, measured: RunFacts, gpu: Device, options: Options, fitted: Coefficients
+    ) -> None:
         self._trace, self._options, self._fitted = trace, options, fitted
+        self._measured = measured
         # Kernels are timed on the bare GPU, so that all its machines share their times.
         self._machine, self._gpu = gpu, in_usual_machine(gpu)
         recorded = recorded_options(trace)
@@ -116,9 +131,9 @@ class _Predictor:
         )
         samples_ratio = self._batches / recorded.accumulation
         batches_ratio = options.accumulation / recorded.accumulation
-        self._work = HostWork.of(trace.facts, batches_ratio, samples_ratio)
-        alone = loading(trace.facts, options.data_wait_ms, samples_ratio)
-        workers = (trace.facts.loader_workers or 0) if alone.slowest_ms else 0
+        self._work = HostWork.of(measured, batches_ratio, samples_ratio)
+        alone = loading(measured, options.data_wait_ms, samples_ratio)
+        workers = (measured.loader_workers or 0) if alone.slowest_ms else 0
         self._crowding = Crowding(workers * options.gpus_per_node, gpu)
         self._loading = alone.crowded(self._crowding.slowdown)
         self._steps: list[TimedStep] = []
@@ -212,6 +227,7 @@ class _Predictor:
             may_need_more=tuple(filter(may_raise_memory, unmodelled)),
             run_time_without_ms=self._run_time_ms,
             kept=kept,
+            timed_steps=steps,
             length=RunLength.of(trace.facts, None),
             _list_operations=partial(list_operations, steps, trace.listing),
             _count_memory=partial(self._memory, kept),
@@ -287,7 +303,8 @@ class _Predictor:
             return ()
         changed = [step.graph for step in (*steps, *self._timed(self._gpu, options, True))]
         graphs = zip(folded_graphs(trace), changed, strict=True)
-        return kept_on_target(trace, options, recorded_options(trace), graphs)
+        kept = kept_on_target(trace, options, recorded_options(trace), graphs)
+        return tuple(each for each in kept if each.recorded in (self._measured.growth or ()))
 
     def _memory(self, kept: tuple[Kept, ...]) -> Memory | None:
         facts, gpu, gpus = self._trace.facts, self._gpu, self._options.gpus

@@ -1,66 +1,22 @@
 """What `predict` returns. Every time in here is predicted, and per step."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from optracker.devices import Device
 from optracker.prediction.growth import Kept, full_at
+from optracker.prediction.operations import PredictedOperation
 from optracker.prediction.options import Options
 from optracker.prediction.run_length import Batching, RunLength
-from optracker.trace import Argument, Operation
+from optracker.prediction.simulate.modelled import TimedStep
 
 BoundBy = Literal["data", "host", "bandwidth", "compute", "communication"]
 Obstacle = Literal["data", "host_work", "syncs", "host", "communication"]
 
-BLACKLISTED = "(blacklisted)"
-
 _LONGEST_RUN_STEPS = 1_000_000  # that a run of unknown length is feared to have
-
-
-class PredictedOperation(NamedTuple):
-    """An operation on the target GPU.
-
-    Attributes:
-        recorded: The trace's operation. The blacklisted work of a step is one made-up operation.
-        run_time_ms: Predicted device time.
-        modelled: False if a part of it had no cost rule and was estimated from the bytes moved.
-        metrics: The figures that the trace's listing asks for, at the predicted time.
-    """
-
-    recorded: Operation
-    run_time_ms: float
-    flops: float
-    moved_bytes: float
-    kernel_count: int
-    modelled: bool
-    metrics: Mapping[str, float]
-
-    @property
-    def name(self) -> str:
-        return self.recorded.name
-
-    @property
-    def step(self) -> int:
-        return self.recorded.step
-
-    @property
-    def phase(self) -> str:
-        return self.recorded.phase
-
-    @property
-    def module(self) -> str | None:
-        return self.recorded.module
-
-    @property
-    def source(self) -> str | None:
-        return self.recorded.source
-
-    @property
-    def inputs(self) -> tuple[Argument, ...]:
-        return self.recorded.inputs
 
 
 class _Parts(NamedTuple):
@@ -120,6 +76,7 @@ class Prediction:
         run_time_without_ms: The iteration, replayed with one obstacle taken away.
         kept: What builds up on the GPU from step to step, line by line.
         length: Of the run in which that must fit.
+        timed_steps: The graph and the times of each tracked step.
     """
 
     device: Device
@@ -150,6 +107,7 @@ class Prediction:
     run_time_without_ms: Callable[[Obstacle], float]
     kept: tuple[Kept, ...]
     length: RunLength
+    timed_steps: Sequence[TimedStep]
     _list_operations: Callable[[], list[PredictedOperation]]
     _count_memory: Callable[[], Memory | None]
     _time_validation: Callable[[], float | None]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from optracker.analysis import Assessment, units
 from optracker.analysis.breakdown import costliest, layer_label
 from optracker.analysis.labels import Origins
-from optracker.prediction.result import BLACKLISTED
+from optracker.prediction.operations import BLACKLISTED
 from optracker.report import figures, measurements, text, wording
 
 _COSTLIEST = 5

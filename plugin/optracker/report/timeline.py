@@ -13,7 +13,7 @@ from itertools import count
 from optracker.analysis import Assessment
 from optracker.analysis.labels import PerCall, arguments
 from optracker.prediction import Prediction
-from optracker.prediction.result import BLACKLISTED
+from optracker.prediction.operations import BLACKLISTED
 from optracker.report import wording
 from optracker.trace import Kernel, Operation, Step, Trace
 

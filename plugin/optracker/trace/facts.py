@@ -58,6 +58,10 @@ class RunFacts:
         step_after_tracking_ms: A plain step on a GPU, after the profiler has run.
         step_parts: The owners of the measured step's time.
         occasional_costs: Those that only some steps have, the largest over the run first.
+        loader_pins_memory: Whether the training loader has `pin_memory`.
+        token_share: The share of the batches' token positions that are not padding.
+        trimmed_share: The share that would be left, were each batch cut to its longest sample.
+        idle_checkpointed_modules: Those that have checkpointing on, and skip it in eval mode.
         ranks: What each process of the job measured.
         data_wait_ms: The loader's work in the training process itself, in a step.
         loader_workers: The processes that load batches alongside training.
@@ -152,5 +156,9 @@ class RunFacts:
     step_parts: tuple[StepPart, ...] | None = None
     occasional_costs: tuple[OccasionalCost, ...] | None = None
     ranks: tuple[Rank, ...] | None = None
+    loader_pins_memory: bool | None = None
+    token_share: float | None = None
+    trimmed_share: float | None = None
+    idle_checkpointed_modules: tuple[str, ...] | None = None
     growth: tuple[Growth, ...] | None = None
     graphed_reserved_bytes: int | None = None

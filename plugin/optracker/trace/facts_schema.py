@@ -9,6 +9,7 @@ from optracker.trace.schema import COUNT, DURATION, FIGURE, FLAG, POSITIVE, TEXT
 from optracker.trace.timings import OccasionalCost, Rank, StepPart, TimeKind
 
 _PROCESSES = Number(int, low=1, high=2**24)
+_SHARE = Number(int, float, low=0, high=1)
 _OPTIMIZER = Objects(Optimizer, {"name": TEXT, "foreach": Nullable(FLAG), "fused": Nullable(FLAG)})
 _DEEPSPEED = Objects(DeepSpeed, dict.fromkeys(DeepSpeed._fields, COUNT) | {"overlaps": FLAG})
 _OWNER = {
@@ -94,6 +95,10 @@ FACTS = Objects(
         "step_parts": Nullable(Lists(_STEP_PART)),
         "occasional_costs": Nullable(Lists(_OCCASIONAL_COST)),
         "ranks": Nullable(Lists(_RANK)),
+        "loader_pins_memory": Nullable(FLAG),
+        "token_share": Nullable(_SHARE),
+        "trimmed_share": Nullable(_SHARE),
+        "idle_checkpointed_modules": Nullable(Lists(TEXT)),
         "growth": Nullable(Lists(_GROWTH)),
         "graphed_reserved_bytes": Nullable(COUNT),
     },

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from optracker.analysis import assess
+from optracker.analysis import Finding, assess
 from optracker.capture.observers import Observer, ObserverStack
 from optracker.declarations import documented, takes
 from optracker.errors import OpTrackerError, forgiving
@@ -88,6 +88,11 @@ class OpTrackerCallback(LightningCallback):
         assessment = self._fit.assessment or assess(trace, self._fit.settings)
         self._fit.assessment = assessment
         return Predictions(assessment.predictions, assessment.unsupported)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What to fix for `device`, the most valuable first. Empty while there is no trace."""
+        return self._fit.assessment.findings if self.predictions and self._fit.assessment else []
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":

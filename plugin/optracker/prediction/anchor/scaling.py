@@ -90,6 +90,7 @@ def anchor_steps(
     result = Anchored(origin, target, changes_nothing(trace, options), host_is_plain)
     change = _change(trace, origin.device, target, options)
     keeps_order = all(getattr(options, name) == getattr(recorded, name) for name in _REORDERING)
+    keeps_order &= not options.passes
     measured = zip(trace_roles(trace), timelines, step_weights(modelled), strict=True)
     for on_target, on_origin, (roles, timeline, share) in zip(
         modelled, as_recorded, measured, strict=True

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from optracker.costs import metrics_of
 from optracker.prediction.graph import Graph
-from optracker.prediction.result import BLACKLISTED, PredictedOperation
+from optracker.prediction.operations import BLACKLISTED, PredictedOperation
 from optracker.prediction.simulate.modelled import KernelTime, TimedStep
 from optracker.trace import Call, Listing, Operation, tensors_in
 from optracker.trace.caching import computed_once

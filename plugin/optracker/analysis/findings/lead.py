@@ -1,0 +1,87 @@
+"""What the function of a finding is given, and what it gives back."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from optracker.prediction import Prediction
+from optracker.prediction.fix import Fix
+from optracker.prediction.graph import Graph
+from optracker.prediction.pipeline import graph_after
+from optracker.prediction.simulate.modelled import KernelTime, TimedStep
+from optracker.trace import Operation, RunFacts, Trace
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A trace, and its prediction for the GPU in question.
+
+    Attributes:
+        keeps_batch: Whether the batch may not be split or joined, since its samples are mixed.
+    """
+
+    trace: Trace
+    step: Prediction
+    what_if: dict[str, Any]
+    keeps_batch: bool
+
+    @property
+    def facts(self) -> RunFacts:
+        return self.trace.facts
+
+    @cached_property
+    def _typical(self) -> tuple[int, TimedStep]:
+        return max(enumerate(self.step.timed_steps), key=lambda pair: pair[1].step.weight)
+
+    @property
+    def graph(self) -> Graph:
+        """The most typical tracked step on the GPU, after all what-ifs."""
+        return self._typical[1].graph
+
+    def graph_after(self, what_if: str = "torch_version") -> Graph:
+        """That step as a `Pass` with this `after` gets it."""
+        step = self.step
+        return graph_after(self.trace, self._typical[0], step.options, step.device, what_if)
+
+    @property
+    def operations(self) -> list[tuple[Operation, KernelTime]]:
+        """Every operation of that step, blacklisted ones too, with its times on the GPU."""
+        timed = self._typical[1]
+        return list(zip(timed.step.operations, timed.operations, strict=True))
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A pattern that has been spotted. It becomes a finding if its fix proves to gain enough.
+
+    Attributes:
+        kind: A short name in snake case, which stays the same from run to run.
+        cause, cure: One sentence each. Neither gives the line or the saving.
+        source: The user's line as "file:line", or None for a setting.
+        lines: Those of the operations that it is about, if they are not only `source`.
+        rivalry: Of the leads with one rivalry, which are ways to the same end, the best is kept.
+        measured_ms: The saving in each step, where it was measured and no prediction holds it.
+    """
+
+    kind: str
+    cause: str
+    cure: str
+    fix: Fix
+    source: str | None = None
+    module: str | None = None
+    lines: tuple[str, ...] = ()
+    changes_arithmetic: bool = False
+    rivalry: str | None = None
+    measured_ms: float = 0.0
+
+
+Spotter = Callable[[Job], Iterable[Lead]]
+
+SPOTTERS: list[Spotter] = []
+
+
+def finding(spotter: Spotter) -> Spotter:
+    """Register the function of a finding."""
+    SPOTTERS.append(spotter)
+    return spotter
