@@ -13,7 +13,7 @@ from optracker.cli import flags
 from optracker.errors import OpTrackerError
 from optracker.report import terminal
 from optracker.report.changes import comparison_table
-from optracker.report.documents import comparison_json
+from optracker.report.changes_json import comparison_json
 from optracker.trace import Trace
 
 _REGRESSION = 1

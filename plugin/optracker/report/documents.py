@@ -5,7 +5,6 @@ from typing import Any
 
 from optracker.analysis import Assessment, Estimate
 from optracker.analysis.breakdown import step_split_ms
-from optracker.analysis.comparison import Comparison, ModuleChange, Side
 from optracker.report import measurements, wording
 from optracker.report.figures import figures_of
 
@@ -44,24 +43,6 @@ def assessment_json(assessment: Assessment) -> str:
     )
 
 
-def comparison_json(comparison: Comparison, regression: bool) -> str:
-    step = comparison.after.prediction
-    return _dumps(
-        {
-            "basis": "measured" if step is None else "predicted",
-            "device": step and step.device.name,
-            "before": _side(comparison.before),
-            "after": _side(comparison.after),
-            "change_percent": comparison.change * 100,
-            "regression": regression,
-            "added_modules": comparison.added_modules,
-            "removed_modules": comparison.removed_modules,
-            "modules": list(map(_module, comparison.modules)),
-            "outside_modules": list(map(_module, comparison.outside)),
-        }
-    )
-
-
 def _dumps(document: dict[str, Any]) -> str:
     return json.dumps(document, indent=2)
 
@@ -87,33 +68,4 @@ def _details(estimate: Estimate) -> dict[str, Any]:
         "memory": step.memory and step.memory._asdict(),
         "anchored": step.anchored,
         "notes": list(step.notes),
-    }
-
-
-def _side(side: Side) -> dict[str, Any]:
-    figures = ("low_ms", "high_ms", "device_time_ms", "peak_memory_bytes", "fits")
-    return {"run_time_ms": side.step_ms, "with_loader_ms": side.loaded_step_ms} | {
-        name: side.prediction and getattr(side.prediction, name) for name in figures
-    }
-
-
-def _module(change: ModuleChange) -> dict[str, Any]:
-    return {
-        "module": change.label,
-        "status": change.status,
-        "before_ms": change.before_ms,
-        "after_ms": change.after_ms,
-        "operations": [
-            {
-                "name": op.key.name,
-                "phase": op.key.phase,
-                "shapes": op.key.shapes,
-                "status": op.status,
-                "before_calls": op.before.calls,
-                "after_calls": op.after.calls,
-                "before_ms": op.before.run_time_ms,
-                "after_ms": op.after.run_time_ms,
-            }
-            for op in change.operations
-        ],
     }
