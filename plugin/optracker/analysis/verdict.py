@@ -1,8 +1,8 @@
-"""What limits a step and what would help most. Each gain is replayed or predicted anew."""
+"""What limits a step and, if it does not fit, the nearest way to run it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from optracker.analysis import units
 from optracker.analysis.breakdown import PHASES, step_split_ms
@@ -12,9 +12,8 @@ from optracker.analysis.owners import host_work_parts, owner_of
 from optracker.analysis.recipe import Recipe, described
 from optracker.analysis.search import Choice, Trial, best_recipes
 from optracker.analysis.search.space import Space
-from optracker.errors import OpTrackerError
-from optracker.prediction import Prediction, predict
-from optracker.prediction.features import FEATURES, moves_for
+from optracker.prediction import Prediction
+from optracker.prediction.features import FEATURES
 from optracker.trace import Trace
 
 WORTHWHILE_GAIN = 0.05
@@ -35,12 +34,6 @@ _BOUNDS = {
 }
 
 
-class _Change(NamedTuple):
-    advice: str
-    run_time_ms: float
-    ideal: bool = False  # the obstacle is taken away whole, so the gain is an upper bound
-
-
 def verdict(
     trace: Trace,
     step: Prediction,
@@ -49,7 +42,7 @@ def verdict(
     *,
     split_batch: bool = False,
 ) -> str:
-    """Two sentences. `rivals` are the same step on other GPUs."""
+    """One or two sentences. `rivals` are the same step on other GPUs."""
     keeps_batch = not split_batch and mixing(trace) is not None
     name = step.device.name
     bound = f"bound by {_BOUNDS[step.bound_by]}{_evidence(trace, step)}"
@@ -62,7 +55,7 @@ def verdict(
     if step.fits is None and step.memory is not None:
         doubt = f"it needs {memory_need(step)} without {units.listed(step.fit_doubts)}"
         bound += f", and its fit is unknown ({doubt})"
-    return f"On {name} the step is {bound}. {_advice(trace, step, what_if, rivals, keeps_batch)}"
+    return f"On {name} the step is {bound}."
 
 
 def memory_need(step: Prediction) -> str:
@@ -81,10 +74,7 @@ def _of_growth(step: Prediction, bound: str) -> str:
         fit = "the run does not fit: the GPU is"
     else:
         fit = f"the fit depends on {units.listed(step.fit_doubts)}: the GPU would be"
-    return (
-        f"On {step.device.name} the step is {bound}, and {fit} {filling(step)}. "
-        "Keep .item() or .detach().cpu(), not the tensor."
-    )
+    return f"On {step.device.name} the step is {bound}, and {fit} {filling(step)}."
 
 
 def _evidence(trace: Trace, step: Prediction) -> str:
@@ -106,80 +96,6 @@ def _evidence(trace: Trace, step: Prediction) -> str:
     lines = sorted(step.syncs, key=step.syncs.__getitem__, reverse=True)
     syncs = units.counted(sum(step.syncs.values()), "sync")
     return f"{busy}, with {syncs} at {units.listed(list(map(short_source, lines)))}"
-
-
-def _gain(step: Prediction, run_time_ms: float) -> float:
-    return 1 - run_time_ms / step.run_time_ms if step.run_time_ms else 0.0
-
-
-def _advice(
-    trace: Trace,
-    step: Prediction,
-    what_if: Mapping[str, Any],
-    rivals: Sequence[Prediction],
-    keeps_batch: bool,
-) -> str:
-    usable = [rival for rival in rivals if not rival.overflows]
-    fastest = min(usable, key=lambda rival: rival.run_time_ms, default=None)
-    gpu_gain = 0.0 if fastest is None else _gain(step, fastest.run_time_ms)
-    best = _best_change(trace, step, what_if, keeps_batch)
-    gain = _gain(step, best.run_time_ms)
-    if gain < WORTHWHILE_GAIN:
-        if fastest is not None and gpu_gain >= WORTHWHILE_GAIN:
-            return f"Moving to {fastest.device.name} would cut it by {units.percent(gpu_gain)}."
-        return f"No change that was tried would cut it by {WORTHWHILE_GAIN:.0%} or more."
-    advice = f"{best.advice} would cut it by {'up to ' if best.ideal else ''}{units.percent(gain)}"
-    if step.bound_by == "host" and step.syncs:
-        sync_gain = _gain(step, step.run_time_without_ms("syncs"))
-        if sync_gain >= WORTHWHILE_GAIN:
-            advice += f" (removing the syncs alone, by {units.percent(sync_gain)})"
-    if fastest is not None and gpu_gain >= WORTHWHILE_GAIN:
-        advice += f"; moving to {fastest.device.name}, by {units.percent(gpu_gain)}"
-    elif fastest is not None and step.bound_by in ("data", "host"):
-        advice += f"; another GPU, by under {WORTHWHILE_GAIN:.0%}"
-    return f"{advice}."
-
-
-def _replayed(step: Prediction, keeps_batch: bool) -> Iterator[_Change]:
-    without_ms = step.run_time_without_ms
-    if step.data_wait_ms:
-        yield _Change("Faster loading (more DataLoader workers)", without_ms("data"), ideal=True)
-    if step.host_work_ms:
-        yield _Change("Less work outside operators", without_ms("host_work"), ideal=True)
-    if step.exposed_communication_ms:
-        ways = "accumulation" if keeps_batch else "a larger batch, accumulation"
-        advice = f"Hiding the collectives ({ways} or a faster link)"
-        yield _Change(advice, without_ms("communication"), ideal=True)
-    if step.syncs:
-        lines = sorted(step.syncs, key=step.syncs.__getitem__, reverse=True)
-        where = "" if step.bound_by == "host" else f" at {short_source(lines[0])}"
-        yield _Change(f"Removing the syncs{where}", without_ms("syncs"))
-
-
-def _best_change(
-    trace: Trace, step: Prediction, what_if: Mapping[str, Any], keeps_batch: bool
-) -> _Change:
-    changes = [_Change("", step.run_time_ms), *_replayed(step, keeps_batch)]
-    for feature, move in moves_for(trace, step):
-        advice, change = feature.advice(move, step), feature.what_ifs(move, step.options)
-        if advice is None or (keeps_batch and "batch_size" in change):
-            continue
-        other = _changed(trace, step, what_if, change)
-        if other is None and feature.name == "compile":
-            launches = "Cheaper launches (CUDA graphs, torch.compile)"
-            changes.append(_Change(launches, step.run_time_without_ms("host"), ideal=True))
-        elif other and not other.overflows:
-            changes.append(_Change(advice, other.run_time_ms))
-    return min(changes, key=lambda change: change.run_time_ms)
-
-
-def _changed(
-    trace: Trace, step: Prediction, what_if: Mapping[str, Any], change: Mapping[str, Any]
-) -> Prediction | None:
-    try:
-        return predict(trace, step.device, **{**what_if, **change}).over(step.length)
-    except OpTrackerError:
-        return None
 
 
 def _way_to_fit(

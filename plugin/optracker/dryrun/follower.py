@@ -292,4 +292,6 @@ class DryFollower:
             "loader_ms": workers_ms,
             "loader_slowest_ms": workers_ms,
             "batches_seen": max(feed.batches_seen for feed in self._feeds),
+            "loader_pins_memory": all(feed.pins_memory for feed in self._feeds),
+            **self._feeds[0].padding.facts(),
         }

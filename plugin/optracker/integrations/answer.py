@@ -31,7 +31,7 @@ class Answer:
     Attributes:
         files: The content of each file, by its usual name.
         names: The name that each file got in the folder, by its usual name.
-        summary: The text for the terminal, or None while there are no predictions.
+        summary: Its items for the terminal, or None while there are no predictions.
         figures: The summary's main figures, which show whether it is worth printing again.
     """
 
@@ -46,7 +46,7 @@ class Answer:
         self.manifest = Manifest(id=run_id, time_ms=0, destination=destination, status=RUNNING)
         self.files: dict[str, bytes] = {}
         self.names: dict[str, str] = {}
-        self.summary: str | None = None
+        self.summary: list[terminal.Item] | None = None
         self.figures: tuple[list[float], list[float]] = ([], [])
         if settings.output_dir is not None:
             self.folder = Path(settings.output_dir).expanduser().absolute()
@@ -92,7 +92,7 @@ class Answer:
         if assessment is not None:
             with forgiving("The summary was not printed"):
                 self.figures = _figures(assessment)
-                self.summary = terminal.summary(assessment, folder=self.shown_folder)
+                self.summary = terminal.items_of(assessment, self.shown_folder)
         return assessment
 
     def add_reports(self, assessment: Assessment) -> None:

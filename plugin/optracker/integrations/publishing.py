@@ -93,6 +93,7 @@ class Publisher:
         self._swapping = threading.Lock()  # The early answer comes on another thread.
         self._shown: _Shown | None = None
         self._has_failed = False
+        self._summary: list[terminal.Item] = []
         self._said: set[str] = set()
 
     @property
@@ -211,8 +212,12 @@ class Publisher:
                 if self.published.folder is not None:
                     self._show(f"optracker: the trace is in {place}")
             elif self._shown is None or _differ(self._shown, shown):
-                self._shown = shown
-                self._show(f"\n{answer.summary}")
+                news = terminal.joined(answer.summary)
+                if self._shown is not None:
+                    news = terminal.update(self._summary, answer.summary)
+                self._shown, self._summary = shown, answer.summary
+                if news:
+                    self._show(f"\n{news}")
             for note in renaming_notes(answer.names, place):
                 self._once(self._show, note)
 

@@ -60,6 +60,14 @@ def loader_sizes(loaders: Any) -> Iterator[int]:
         yield size
 
 
+def pins_memory(loaders: Any) -> bool | None:
+    """Whether a loader, or every one of a collection, has `pin_memory`. None if one cannot tell."""
+    if isinstance(loaders, Mapping | list | tuple):
+        each = list(map(pins_memory, loaders.values() if isinstance(loaders, Mapping) else loaders))
+        return None if None in each or not each else all(each)
+    return pins if isinstance(pins := getattr(loaders, "pin_memory", None), bool) else None
+
+
 def _leading(batch: Any) -> Iterator[tuple[int, ...]]:
     """The shapes of a batch's tensors. Only containers are searched, so no iterator is used up."""
     if isinstance(batch, PackedSequence):

@@ -14,13 +14,14 @@ from optracker.capture.backend import backend_of
 from optracker.capture.observers import Observer
 from optracker.capture.session import Session, profiler_is_running
 from optracker.errors import describe, forgiving
-from optracker.loops.batches import BatchShapes, elements_of, loader_sizes
+from optracker.loops.batches import BatchShapes, elements_of, loader_sizes, pins_memory
 from optracker.loops.changes import ChangeWatch
 from optracker.loops.kept_steps import KeptSteps, Tracked
 from optracker.loops.ledger.occasional import BEFORE_THE_RUN
 from optracker.loops.loader_clock import LoaderClock
 from optracker.loops.memory_watch import MemoryWatch
 from optracker.loops.mix import Mix, level_of
+from optracker.loops.padding import Padding
 from optracker.loops.plain_steps import PlainSteps
 from optracker.loops.readings import Reading
 from optracker.loops.rounds import Rounds
@@ -113,6 +114,8 @@ class LiveFollower:
         self._rounds = Rounds(schedule, self._kept, self._plain)
         self._began_s, self._refresh_s = time.monotonic(), _REFRESH_S
         self._loader_sizes: list[int] = []
+        self._pins_memory: bool | None = None
+        self._padding = Padding()
         self._batch = _Batch.NONE
         self._step: _Step | None = None
         self._next_candidate = schedule.next_from(first_step)
@@ -168,6 +171,7 @@ class LiveFollower:
     def loader_started(self, loaders: Any, started_s: float) -> None:
         self._loader = LoaderClock(loaders, started_s)
         self._loader_sizes = list(loader_sizes(loaders))
+        self._pins_memory = pins_memory(loaders)
         if not self.step_count:
             self._ledger.counts_first_start = self._loader.restarts_workers
             self._ledger.begin(BEFORE_THE_RUN)
@@ -199,6 +203,7 @@ class LiveFollower:
         if leads_step:  # step 0 warms up
             self._plain.begin_step(self.step_count, level, is_steady and self.step_count > 0)
         if tracked is not None:
+            self._padding.note(batch)
             self._start_tracking(step, tracked)
         self._mix.see(level)
         step.elements += elements
@@ -287,6 +292,8 @@ class LiveFollower:
             batch_size=self._kept.batch_size(seen),
             accumulation=accumulation,
             batches_seen=self._mix.batches.total() if self._mix.varies else None,
+            loader_pins_memory=self._pins_memory,
+            **self._padding.facts(),
             **self._plain.facts(seen, self._source.steps_per_epoch()),
             **self._loader.facts(accumulation * self._loader.fetches_per_batch),
         )

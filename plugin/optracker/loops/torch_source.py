@@ -166,6 +166,8 @@ class TorchHooksSource:
                 num_workers=each._num_workers,
                 prefetch_factor=getattr(each, "_prefetch_factor", 0),
                 batch_sampler=each._index_sampler,
+                # Without a GPU an iterator never pins, whatever its loader was asked for.
+                pin_memory=each._pin_memory if torch.cuda.is_available() else None,
             )
             for each in iterators
         ]

@@ -1,10 +1,12 @@
 """The loader's part in a step: it carries over from the traced machine."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from optracker.devices import Device
 from optracker.devices.machines import instance_with_vcpus
-from optracker.prediction.feature import Feature
+from optracker.prediction.feature import Feature, Rewrite
+from optracker.prediction.graph import Draft, Graph
 from optracker.prediction.options import Options
 from optracker.trace import RunFacts
 
@@ -13,13 +15,39 @@ _NOTABLE = 1.05
 
 
 class DataWait(Feature):
-    """The wait for data needs no pass: the replay takes it as an argument."""
+    """The replay takes the wait for data as an argument. Only the batch's copy needs a pass."""
 
     name = "data_wait_ms"
+
+    def apply(self, step: Rewrite) -> None:
+        if step.graph.facts.loader_pins_memory is False:
+            step.apply(_from_pageable_memory)
 
     def phrase(self, options: Options) -> str | None:
         wait_ms = options.data_wait_ms
         return None if wait_ms is None else f"{wait_ms:g} ms of waiting for data"
+
+
+def uploaded(graph: Graph) -> list[int]:
+    """The positions of the nodes that copy the batch to the GPU."""
+    return [
+        at
+        for at, node in enumerate(graph.nodes)
+        if any(work.kind == "transfer" for work in node.action.works)
+        and any(graph.values[value].role == "input" for value in node.reads + node.writes)
+    ]
+
+
+def _from_pageable_memory(graph: Graph) -> Graph:
+    draft = Draft(graph)
+    for at in uploaded(graph):
+        node = graph.nodes[at]
+        works = (
+            work._replace(kind="transfer_pageable") if work.kind == "transfer" else work
+            for work in node.action.works
+        )
+        draft.nodes[at] = node.doing(replace(node.action, works=tuple(works)))
+    return draft.finish()
 
 
 class Loading(NamedTuple):

@@ -1,39 +1,73 @@
-"""The summary at the end of a run: plain text in 80 columns, the same on a screen and in a log."""
+"""The summary of a run, on one screen: how long and how much, does it fit, and what to fix."""
 
+import math
 import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from optracker.analysis import Assessment, units
+from rich.cells import cell_len
+
+from optracker.analysis import Assessment, Finding, units
 from optracker.analysis.breakdown import costliest, layer_label
-from optracker.analysis.labels import Origins
+from optracker.analysis.labels import short_source
 from optracker.prediction.operations import BLACKLISTED
 from optracker.report import figures, measurements, text, wording
 
-_COSTLIEST = 5
-_NOTES = 5
+Item = list[str]
+"""Lines that an update prints together or not at all. One without lines parts two paragraphs."""
+
+_FINDINGS = _COSTLIEST = _ACHIEVED = 3
+_NOTES = 3
+_NAME_CELLS = 24
 _NOTABLE_WAIT = 1.03
-_LEFT_CELLS, _RIGHT_CELLS = 39, 41
+_WORTH_REPEATING = 0.03
+_NUMBER = re.compile(r"\d[\d,]*\.?\d*")
 
 
 def summary(assessment: Assessment, *, folder: str | os.PathLike[str] | None = None) -> str:
-    trace = assessment.trace
-    found = [
+    return joined(items_of(assessment, folder))
+
+
+def items_of(assessment: Assessment, folder: str | os.PathLike[str] | None = None) -> list[Item]:
+    trace, step = assessment.trace, assessment.headline.prediction
+    measured = [
         *measurements.sentences(trace, assessment.measured),
         measurements.self_check(assessment),
     ]
-    return paragraphs(
-        [
-            *text.wrapped(f"optracker: {wording.subject(trace)}"),
-            *text.wrapped(" ".join(filter(None, found))),
-        ],
-        _achieved(assessment),
-        _gpus(assessment),
-        _costliest(assessment),
-        [*text.wrapped(assessment.verdict), *text.wrapped(assessment.recommendation)],
-        notes(wording.caveats(assessment), _NOTES),
+    is_dry = trace.facts.origin == "dry"
+    subject = wording.subject(trace).rpartition(", ")[0]
+    achieved = measurements.achieved_rows(assessment.measured)[:_ACHIEVED]
+    items = [
+        text.wrapped(
+            f"optracker: {subject}, {wording.scenario(step)}{', dry run' if is_dry else ''}"
+        ),
+        text.wrapped("" if is_dry else " ".join(filter(None, measured))),
+        text.table([measurements.ACHIEVED_HEADER, *achieved]) if achieved else [],
+        None,
+        *_gpus(assessment),
+        None,
+        *_advice(assessment),
+        text.wrapped(_costliest(assessment)),
+        None,
+        *([notes([note]) for note in _notes(assessment)]),
         # Never wrapped, so that it can be copied and clicked.
         [f"Files:  {text.plain(os.fspath(folder))}"] if folder else [],
+    ]
+    return [item or [] for item in items if item != []]
+
+
+def joined(items: Sequence[Item]) -> str:
+    return "\n".join(line for item in items for line in item or [""]).strip("\n")
+
+
+def update(old: Sequence[Item], new: Sequence[Item]) -> str:
+    """What a reader of the old summary has not seen. It is empty if that is nothing."""
+    changed = [item for item in new if item and not any(_is_alike(item, each) for each in old)]
+    return (
+        joined([["optracker: what has changed since the summary above"], *changed])
+        if changed
+        else ""
     )
 
 
@@ -47,64 +81,85 @@ def paragraphs(*blocks: Iterable[str]) -> str:
     return "\n\n".join(filter(None, map("\n".join, blocks)))
 
 
-def notes(sentences: list[str], most: int | None = None) -> list[str]:
-    if most is not None and len(sentences) > most + 1:
-        sentences = [*sentences[:most], f"{len(sentences) - most} more notes are in the report."]
+def notes(sentences: list[str]) -> list[str]:
     return [line for sentence in sentences for line in text.wrapped(f"- {sentence}", "  ")]
 
 
-def _achieved(assessment: Assessment) -> list[str]:
-    rows = measurements.achieved_rows(assessment.measured)[:_COSTLIEST]
-    return text.table([measurements.ACHIEVED_HEADER, *rows]) if rows else []
+def _is_alike(item: Item, other: Item) -> bool:
+    one, two = " ".join(item), " ".join(other)
+    if _NUMBER.sub("0", one).split() != _NUMBER.sub("0", two).split():
+        return False
+    numbers = ([float(n.replace(",", "")) for n in _NUMBER.findall(each)] for each in (one, two))
+    return all(math.isclose(a, b, rel_tol=_WORTH_REPEATING) for a, b in zip(*numbers, strict=True))
 
 
-def _gpus(assessment: Assessment) -> list[str]:
-    headline = assessment.headline
-    headings, fed = list(figures.SUMMARY), []
-    steps = assessment.predictions.values()
-    if any(step.run_time_ms > _NOTABLE_WAIT * step.fed_step_ms for step in steps):
-        headings.insert(headings.index("bound by"), "fed ms")
-        fed = text.wrapped(wording.FED)
-    return [
-        *text.wrapped(f"Predicted in {wording.scenario(headline.prediction)}:"),
-        *figures.table(headings, wording.gpu_rows(assessment)),
-        *fed,
-        *_filled(assessment),
-        *text.wrapped(wording.run_scope(assessment.estimates)),
-        *text.wrapped(wording.throughput(headline) or ""),
-    ]
+def _gpus(assessment: Assessment) -> Iterator[Item]:
+    steps, goal, estimates = assessment.predictions, assessment.goal, assessment.estimates
+    is_held_up = any(step.run_time_ms > _NOTABLE_WAIT * step.fed_step_ms for step in steps.values())
+    headings = ["GPU", "step ms", "80% range", *(["fed ms"] if is_held_up else [])]
+    headings += ["memory GiB", "fits", "run", "cost", ""]
+    picks = goal.picks(estimates)
+    titles = {id(pick): title.lower().partition(" ")[0] for title, pick in picks}
+    rows = []
+    for estimate in estimates:
+        step, cells = estimate.prediction, figures.cells_of(estimate)
+        memory = "-" if step.memory is None else f"{cells['GiB']} of {step.device.memory_gib:.0f}"
+        name = estimate.name if estimate.gpus > 1 else step.device.name
+        title = titles.get(id(estimate), "") if len(estimates) > 1 else ""
+        rows.append(cells | {"GPU": name, "memory GiB": memory, "": title})
+    rows += [{"GPU": name, "step ms": figures.UNSUPPORTED} for name in assessment.unsupported]
+    lines = [[row.get(heading, "") for heading in headings] for row in rows]
+    left = [0, headings.index("fits"), len(headings) - 1]
+    yield text.table([headings, *lines], left=left)
+    if is_held_up:
+        yield text.wrapped(wording.FED)
+    if full := [f"{s.out_of_memory_step:,} on {name}" for name, s in steps.items() if s.fills_up]:
+        yield text.wrapped(f"Growth fills the memory near step {', '.join(full)}.")
+    yield text.wrapped(wording.run_scope(estimates))
+    if not picks or goal.limits:
+        yield text.wrapped(assessment.recommendation)
 
 
-def _filled(assessment: Assessment) -> list[str]:
-    steps = assessment.predictions.items()
-    full = [f"{step.out_of_memory_step:,} on {name}" for name, step in steps if step.fills_up]
-    return text.wrapped(f"Growth fills the memory near step {', '.join(full)}.") if full else []
+def _advice(assessment: Assessment) -> Iterator[Item]:
+    findings = assessment.findings
+    shown = findings[:_FINDINGS]
+    lead = "What would help most:" if shown else "Nothing that we look for would gain 2%."
+    yield text.wrapped(f"{assessment.verdict} {lead}")
+    for number, finding in enumerate(shown, 1):
+        yield _finding(number, finding)
+    together = assessment.diagnosis.together(shown) if len(shown) > 1 else None
+    rest = [f"Together: {together}."] if together and str(together) else []
+    if more := len(findings) - len(shown):
+        rest.append(f"{more} more {'is' if more == 1 else 'are'} in the report.")
+    yield text.wrapped(" ".join(rest))
 
 
-def _costliest(assessment: Assessment) -> list[str]:
-    step, trace = assessment.headline.prediction, assessment.trace
-    layers, origin_of = assessment.layers, Origins(trace)
-    modules = costliest(step, trace, lambda op: layer_label(op, layers))
-    operators = costliest(step, trace, lambda op: origin_of(op).name)
-    if not operators:
-        return []
-    name, total = text.plain(step.device.name), units.figure(step.device_time_ms)
-    return [
-        *text.wrapped(f"Costliest, of {total} ms of predicted device time on {name}:"),
-        *text.side_by_side(
-            _ranking("module", modules, step.device_time_ms, _LEFT_CELLS - 3),
-            _ranking("operator, with its backward", operators, step.device_time_ms, _RIGHT_CELLS),
-            _LEFT_CELLS,
-        ),
-    ]
+def _finding(number: int, finding: Finding) -> Item:
+    """The gain stands at the right margin, on the message's last line if there is room."""
+    line = f"{short_source(finding.source)}  " if finding.source else ""
+    *lines, last = text.wrapped(f"{number}. {line}{finding.message}", "   ")
+    if (room := text.WIDTH - cell_len(last)) > len(finding.gain) + 1:
+        return [*lines, (last + finding.gain.rjust(room)).rstrip()]
+    return [*lines, last, *(each.rjust(text.WIDTH) for each in text.wrapped(finding.gain))]
 
 
-def _ranking(
-    title: str, times_ms: list[tuple[str, float]], total_ms: float, cells: int
-) -> list[str]:
-    blacklisted = [row for row in times_ms[_COSTLIEST:] if row[0] == BLACKLISTED]
-    rows = [
-        (text.ending(name, cells - len("  share")), units.percent(ms / total_ms))
-        for name, ms in times_ms[:_COSTLIEST] + blacklisted
-    ]
-    return text.table([(title, "share"), *rows], cells=cells)
+def _costliest(assessment: Assessment) -> str:
+    step, layers = assessment.headline.prediction, assessment.layers
+    modules = costliest(step, assessment.trace, lambda op: layer_label(op, layers))
+    shown = modules[:_COSTLIEST] + [row for row in modules[_COSTLIEST:] if row[0] == BLACKLISTED]
+    names = [text.ending(name, _NAME_CELLS) for name, _ in shown]
+    shares = [units.percent(ms / step.device_time_ms) for _, ms in shown]
+    listed = ", ".join(map(" ".join, zip(names, shares, strict=True)))
+    return f"Costliest: {listed}." if shown else ""
+
+
+def _notes(assessment: Assessment) -> list[str]:
+    """A note that other GPUs repeat with their own figures is said once."""
+    gists: dict[str, str] = {}
+    for note in wording.caveats(assessment):
+        gist = note.partition(": ")[2] if note.startswith(tuple(assessment.predictions)) else note
+        gists.setdefault(_NUMBER.sub("0", gist or note), note)
+    told = list(gists.values())
+    if len(told) > _NOTES + 1:
+        told[_NOTES:] = [f"{len(told) - _NOTES} more notes are in the report."]
+    return told

@@ -1,7 +1,7 @@
 """What to fix in a job, at which line, and what that saves.
 
-A finding is one function in host.py, data.py, kernels/, memory.py or gpus.py. It gets a `Job`,
-spots a pattern and yields a `Lead` with the fix. diagnosis.py prices, ranks and words them all.
+A finding is one function in any file here. It gets a `Job`, spots a pattern and yields a `Lead`
+with the fix. diagnosis.py prices, ranks and words them all.
 """
 
 from optracker.analysis.findings.diagnosis import Diagnosis, Finding

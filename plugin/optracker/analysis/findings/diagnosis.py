@@ -121,7 +121,7 @@ class Diagnosis:
         saving = None
         with forgiving(f"The finding {lead.kind} was not priced"):
             saving = self._saving(lead.fix, lead.measured_ms)
-        if saving is None or not self._is_worthwhile(saving):
+        if saving is None or not (lead.is_fault or self._is_worthwhile(saving)):
             return None
         return Finding(
             lead.kind,

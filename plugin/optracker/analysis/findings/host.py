@@ -1,4 +1,4 @@
-"""Findings about the host: what keeps it from launching kernels."""
+"""Findings about the host's own work, which was measured: hooks, loggers, Python and compiling."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,40 +6,54 @@ from functools import partial
 
 from optracker.analysis import units
 from optracker.analysis.findings.lead import Job, Lead, finding
-from optracker.analysis.labels import users_line
 from optracker.analysis.owners import host_work_parts, owner_of
-from optracker.prediction.fix import Fix, Pass
-from optracker.prediction.graph import Draft, Graph
+from optracker.prediction.fix import Fix
 from optracker.trace import RunFacts
-from optracker.trace.timings import StepPart
+from optracker.trace.timings import HOST_WORK, OccasionalCost, StepPart, TimeKind
 
-
-@finding
-def sync(job: Job) -> Iterator[Lead]:
-    lines = {users_line(op): op for op, timed in job.operations if timed.task.syncs}
-    for line, op in lines.items():
-        cause = f"{op.name} makes the host wait for the GPU."
-        cure = "Keep the value on the GPU, or read it only every so many steps."
-        yield Lead(
-            "sync", cause, cure, Fix(passes=(Pass(_without_syncs, (line,)),)), line, op.module
-        )
-
-
-def _without_syncs(graph: Graph, line: str | None) -> Graph:
-    draft = Draft(graph)
-    for at, node in enumerate(graph.nodes):
-        if node.action.syncs and users_line(graph.operations[node.op]) == line:
-            draft.nodes[at] = node.doing(replace(node.action, syncs=False))
-    return draft.finish()
+_CURES: dict[TimeKind, str] = {
+    "callback": "Run it less often, or on another thread.",
+    "logger": "Log less often, or asynchronously.",
+    "python": "Move it into the loader's workers, or do it with tensors or less often.",
+    "gc": "Collect less often, or call gc.freeze() once before training.",
+    "checkpoint": "Save less often, or asynchronously.",
+}
+_NOTABLE_RECOMPILES = 3
 
 
 @finding
 def host_work(job: Job) -> Iterator[Lead]:
     for part in host_work_parts(job.trace):
-        cause = f"{owner_of(part._replace(source=None))} takes {units.figure(part.time_ms)} ms."
-        fix = Fix(facts=(partial(_without_part, part),))
-        yield Lead(f"slow_{part.kind}", cause, "Do that less often.", fix, part.source)
+        yield _slow(part, "in every step")
+    for cost in job.facts.occasional_costs or ():
+        if cost.kind in HOST_WORK and cost.every_steps:
+            yield _slow(cost, f"every {units.counted(cost.every_steps, 'step')}")
 
 
-def _without_part(part: StepPart, facts: RunFacts) -> RunFacts:
-    return replace(facts, step_parts=tuple(each for each in facts.step_parts or () if each != part))
+@finding
+def recompilation(job: Job) -> Iterator[Lead]:
+    for cost in job.facts.occasional_costs or ():
+        if cost.kind == "compile" and cost.name and cost.occurrences >= _NOTABLE_RECOMPILES:
+            yield Lead(
+                "recompilation",
+                f"torch.compile recompiles {cost.name}, in {cost.occurrences} steps so far.",
+                "Keep numbers that change in tensors, and pad or mark shapes that vary.",
+                Fix(facts=(partial(without, cost),)),
+                cost.source,
+                is_fault=True,
+            )
+
+
+def without(spent: StepPart | OccasionalCost, facts: RunFacts) -> RunFacts:
+    return replace(
+        facts,
+        step_parts=tuple(each for each in facts.step_parts or () if each != spent),
+        occasional_costs=tuple(each for each in facts.occasional_costs or () if each != spent),
+    )
+
+
+def _slow(spent: StepPart | OccasionalCost, when: str) -> Lead:
+    owner = owner_of(spent._replace(source=None))
+    cause = f"{owner[0].upper()}{owner[1:]} takes {units.figure(spent.time_ms, 2)} ms {when}."
+    fix = Fix(facts=(partial(without, spent),))
+    return Lead(f"slow_{spent.kind}", cause, _CURES[spent.kind], fix, spent.source)

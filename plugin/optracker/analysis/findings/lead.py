@@ -61,6 +61,7 @@ class Lead:
         source: The user's line as "file:line", or None for a setting.
         lines: Those of the operations that it is about, if they are not only `source`.
         rivalry: Of the leads with one rivalry, which are ways to the same end, the best is kept.
+        is_fault: Whether it is told however little the model says that its fix gains.
         measured_ms: The saving in each step, where it was measured and no prediction holds it.
     """
 
@@ -73,6 +74,7 @@ class Lead:
     lines: tuple[str, ...] = ()
     changes_arithmetic: bool = False
     rivalry: str | None = None
+    is_fault: bool = False
     measured_ms: float = 0.0
 
 

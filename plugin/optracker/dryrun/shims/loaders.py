@@ -29,6 +29,7 @@ from optracker.dryrun.state import DryState
 from optracker.errors import OpTrackerError
 from optracker.jobs import JobSpec
 from optracker.loops.batches import loader_sizes
+from optracker.loops.padding import Padding
 
 SURVEY_S = 2.0
 _MOST_BATCHES = 200
@@ -51,6 +52,7 @@ class Feed:
 
     def __init__(self, loader: DataLoader[Any], batches: Iterator[Any], mode: FakeMode) -> None:
         self.workers: int = loader.num_workers
+        self.pins_memory, self.padding = bool(loader.pin_memory), Padding()
         self.batch_sizes = list(loader_sizes(loader))
         self.gives_largest = self.is_open = False
         self.latest: Any = None
@@ -92,6 +94,8 @@ class Feed:
             if len(times_s) == 1 and self._mode.calls_aside > calls_before:
                 swaps.enter_context(_real_tensors())
             sizes.append(sum(tensor.nbytes for tensor in batch_tensors(batch)))
+            with self._mode.aside():
+                self.padding.note(batch)
             if sum(self._by_size) < _MOST_KEPT_BYTES or sizes[-1] == max(sizes):
                 self._by_size.setdefault(sizes[-1], batch)
             if len(sizes) == _MOST_BATCHES or (sum(times_s[1:]) > SURVEY_S and len(sizes) > 2):
