@@ -95,7 +95,8 @@ class Diagnosis:
     def __init__(self, estimate: Estimate, split_batch: bool = False) -> None:
         trace, self._before = estimate.trace, estimate
         keeps_batch = not split_batch and mixing(trace) is not None
-        self._job = Job(trace, estimate.prediction, dict(estimate.what_if), keeps_batch)
+        what_if = {name: value for name, value in estimate.what_if.items() if name != "anchor"}
+        self._job = Job(trace, estimate.prediction, what_if, keeps_batch)
 
     @cached_property
     def findings(self) -> list[Finding]:
