@@ -20,10 +20,9 @@ def of_job(trace: Trace, device: Device, options: Options, totals: Totals) -> It
     fp32_share = sum(totals.fp32_ms.values()) / (totals.device_ms or 1)
     if "mixed" in options.precision and fp32_share > _NOTABLE_FP32_SHARE:
         name = max(totals.fp32_ms, key=totals.fp32_ms.__getitem__)
-        true = options.precision.replace("mixed", "true")
         yield (
             f"Autocast leaves products in fp32 that take {fp32_share:.0%} of the device time, most "
-            f"of it in {name}. Half-precision weights ({true}) avoid that."
+            f"of it in {name}."
         )
     if recorded_shards(trace) > 1 and not options.is_sharded:
         yield "The trace was sharded. Its weights count whole here, and its buffers remain."

@@ -9,6 +9,12 @@ from optracker.trace import Argument, Call, TensorSpec, tensors_in
 
 CASTS = aten("to type_as _to_copy")
 _FOLLOWING_THEIR_INPUT = aten("batch_norm instance_norm native_batch_norm")
+_WITHOUT_HALF = aten("""
+    stft istft view_as_complex complex polar inverse pinverse cholesky cholesky_solve svd qr det
+    logdet slogdet triangular_solve quantile
+""")
+_FFTS = ("fft", "fft2", "fftn")
+_LINALG_IN_HALF = ("norm", "cross", "vecdot", "multi_dot", "matmul", "diagonal")
 
 
 class Rules(NamedTuple):
@@ -100,6 +106,13 @@ def _without_casts(call: Call) -> Call:
 def widens(cast: Call) -> bool:
     """Whether it asks for fp32, as `.float()` does."""
     return len(cast.inputs) == 5 and scalar_type(cast, 1, "") == "float32"
+
+
+def needs_fp32(name: str) -> bool:
+    """Whether an operator has no CUDA kernel for bf16, and autocast does not widen its inputs."""
+    if name.startswith("aten::linalg_"):
+        return not name.endswith(_LINALG_IN_HALF)
+    return name in _WITHOUT_HALF or (name.startswith("aten::fft_") and name.endswith(_FFTS))
 
 
 def _explicit_cast(call: Call, source: TensorSpec, rules: Rules) -> Retyped:

@@ -6,13 +6,14 @@ from functools import cache
 from typing import Any
 
 from optracker.costs.arguments import FLOATS
+from optracker.costs.autocast import IN_HALF
 from optracker.devices import Device
 from optracker.errors import OpTrackerError
 from optracker.parsing import PRECISIONS
 from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import Draft, Graph
 from optracker.prediction.options import Options
-from optracker.prediction.passes.autocast import Rules
+from optracker.prediction.passes.autocast import CASTS, Rules, widens
 from optracker.prediction.passes.compiler.compiled import add_unseen_kernels, ran_compiled
 from optracker.prediction.passes.dtypes import action_in_dtype, change_precision
 from optracker.prediction.passes.grad_scaler import set_grad_scaler
@@ -88,7 +89,8 @@ class Precision(Feature):
         if step.options.precision in ("32-true", "64-true"):
             has_bf16 = "bfloat16" in step.device.peak_tflops
             return bool(move.value == ("bf16-mixed" if has_bf16 else "16-mixed"))
-        return step.options.precision == "bf16-mixed" and move.value == "bf16-true"
+        is_next = step.options.precision == "bf16-mixed" and move.value == "bf16-true"
+        return is_next and takes_half_weights(trace)
 
     def advice(self, move: Move, step: Prediction) -> str | None:
         if step.options.precision == "32-true":
@@ -120,6 +122,24 @@ class Tf32(Feature):
     def instruction(self, value: bool) -> str:
         matmul = "torch.backends.cuda.matmul.allow_tf32 = " if value else ""
         return f"Set {matmul}torch.backends.cudnn.allow_tf32 = {value}."
+
+
+@computed_once
+def takes_half_weights(trace: Trace) -> bool:
+    """Whether the trace shows that no fp32 tensor would meet a half-precision weight.
+
+    The models of transformers are written for such weights. Other code must neither ask for fp32
+    nor leave autocast before the last product.
+    """
+    models = tuple(f"{name}." if name else "" for name in trace.facts.transformers_models or ())
+    forward = [op for op in trace.records[0].operations if op.phase == "forward"]
+    was_autocast, has_fp32 = any(op.autocast for op in forward), False
+    for op in forward:
+        is_own = op.module is None or not f"{op.module}.".startswith(models)
+        has_fp32 |= is_own and op.name in CASTS and widens(op.call)
+        if op.name in IN_HALF and (has_fp32 or (is_own and was_autocast and not op.autocast)):
+            return False
+    return True
 
 
 @computed_once

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from optracker.costs.autocast import RECURRENT
 from optracker.devices import Device
 from optracker.devices.builtin import traits_of
 from optracker.errors import OpTrackerError
@@ -15,7 +16,8 @@ from optracker.prediction.passes.autocast import CASTS
 from optracker.prediction.passes.compiler.compiled import ran_compiled, was_compiled
 from optracker.prediction.passes.compiler.fusion import REDUCING, SAME_SIZE, fuse, is_fusible
 from optracker.prediction.result import Prediction
-from optracker.trace import Trace
+from optracker.trace import Step, Trace, tensors_in
+from optracker.trace.caching import computed_once
 from optracker.what_ifs import WhatIfs
 
 _MAX_RECOMPUTED = 8  # kernels in a row
@@ -25,6 +27,9 @@ _PHRASES = {
     "blocks": "compiled by block",
     "reduce-overhead": "compiled with CUDA graphs",
 }
+_EARLY_INDUCTOR = "Before torch 2.4, compiled training gained less than is predicted here."
+_NOT_CAPTURED = "CUDA graphs cannot capture {}, so the step is predicted without them."
+_RECORDED_ANEW = "The step's shapes vary. Recording a CUDA graph for each of them is not counted."
 
 
 class Compile(Feature):
@@ -61,13 +66,19 @@ class Compile(Feature):
 
     def apply(self, step: Rewrite) -> None:
         if step.options.compile:
-            dispatch = "graphed" if step.options.compile == "reduce-overhead" else "compiled"
-            by_block = step.options.compile == "blocks"
-            step.apply(compile_model, dispatch, not step.recorded.compile, by_block)
+            whole, dispatch = not step.recorded.compile, "compiled"
+            if step.options.compile == "reduce-overhead":
+                if cause := graph_break(step.graph, compiled_scope(step.graph, whole)):
+                    step.apply(doubt, _NOT_CAPTURED.format(cause))
+                else:
+                    dispatch = "graphed"
+            step.apply(compile_model, dispatch, whole, step.options.compile == "blocks")
             if dispatch == "graphed":
                 step.apply(allocate_in_pool)
+                if shapes_vary(step.trace):
+                    step.apply(doubt, _RECORDED_ANEW)
             if step.trains and not step.options.has_torch(2, 4):
-                step.apply(doubt_early_inductor)
+                step.apply(doubt, _EARLY_INDUCTOR)
 
     def phrase(self, options: Options) -> str | None:
         return _PHRASES.get(options.compile)
@@ -98,7 +109,12 @@ def compiles_by_block(trace: Trace, options: Options) -> bool:
 
 
 def compile_model(graph: Graph, dispatch: str, whole: bool, by_block: bool = False) -> Graph:
-    """Compiles the blocks, the parts that the job wrapped or, if `whole` and it wrapped none, all.
+    scope = compiled_scope(graph, whole, by_block)
+    return fuse(_recompute_cheap_values(_cast_once(graph, scope), scope), scope, dispatch)
+
+
+def compiled_scope(graph: Graph, whole: bool, by_block: bool = False) -> set[int | None]:
+    """The forward_ids of the blocks, of what the job wrapped or, if `whole` and it did not, of all.
 
     In a loop of the script's own, all is the model: a loss that the loop computes stays outside.
     """
@@ -118,7 +134,27 @@ def compile_model(graph: Graph, dispatch: str, whole: bool, by_block: bool = Fal
     }
     if not graph.has_dataflow:  # what was compiled is fused already
         scope = {node.forward_id for node in graph.nodes if node.op in wrapped} - {None}
-    return fuse(_recompute_cheap_values(_cast_once(graph, scope), scope), scope, dispatch)
+    return scope
+
+
+def graph_break(graph: Graph, scope: set[int | None]) -> str | None:
+    """Words for the first compiled operation that a CUDA graph cannot hold, if there is one."""
+    for node in graph.nodes:
+        action = node.action
+        if (action.syncs or action.call.name in RECURRENT) and node.forward_id in scope:
+            op = graph.operations[node.op]
+            line = (op.source or "").replace("\\", "/").rpartition("/")[2]
+            return f"the sync at {line or op.name}" if action.syncs else "an RNN that cuDNN runs"
+    return None
+
+
+@computed_once
+def shapes_vary(trace: Trace) -> bool:
+    def shapes(step: Step) -> frozenset[tuple[int, ...]]:
+        calls = {id(op.call): op.call for op in step.operations if op.phase == "forward"}
+        return frozenset(each.shape for call in calls.values() for each in tensors_in(call.inputs))
+
+    return len(set(map(shapes, trace.records))) > 1
 
 
 def allocate_in_pool(graph: Graph) -> Graph:
@@ -140,8 +176,7 @@ def allocate_in_pool(graph: Graph) -> Graph:
     return draft.finish()
 
 
-def doubt_early_inductor(graph: Graph) -> Graph:
-    note = "Before torch 2.4, compiled training gained less than is predicted here."
+def doubt(graph: Graph, note: str) -> Graph:
     return Draft(graph).finish(note, doubt=0.25)
 
 
