@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from optracker.prediction.graph import Graph
+from optracker.prediction.memory import Holder
 from optracker.prediction.options import Options
 from optracker.prediction.run_length import Batching
 from optracker.trace import Trace
@@ -45,6 +46,9 @@ class Kept(NamedTuple):
             steps = min(steps, run_steps)
         copies = 2 if self.recorded.is_copied else 1
         return copies * self.size_bytes * max(steps - 1, 0) if self.is_bounded else 0.0
+
+    def holder(self, run_steps: float | None) -> Holder:
+        return Holder(round(self.held_bytes(run_steps)), "kept", None, self.recorded.source)
 
     @property
     def is_bounded(self) -> bool:

@@ -23,6 +23,7 @@ from optracker.prediction.fix import Fix
 from optracker.prediction.growth import Kept, growth_notes, kept_on_target
 from optracker.prediction.host_work import HostWork, uncarried_ms
 from optracker.prediction.libraries import libraries_of
+from optracker.prediction.memory import Memory
 from optracker.prediction.options import Options
 from optracker.prediction.pipeline import folded_graphs, graph_of
 from optracker.prediction.resolving import (
@@ -31,7 +32,7 @@ from optracker.prediction.resolving import (
     recorded_options,
     resolve_options,
 )
-from optracker.prediction.result import Memory, Obstacle, Prediction
+from optracker.prediction.result import Obstacle, Prediction
 from optracker.prediction.run_length import RunLength
 from optracker.prediction.simulate.memory import measured_memory, peak_memory
 from optracker.prediction.simulate.modelled import TimedStep, launches, time_graph
@@ -311,9 +312,11 @@ class _Predictor:
         steps, validation = self._steps, self._timed(gpu, self._options, validation=True)
         has_dataflow = all(step.graph.has_dataflow for step in (*steps, *validation))
         if has_dataflow and facts.graphed_reserved_bytes is None:
-            held = round(sum(each.held_bytes(None) for each in kept if each.recorded.in_validation))
+            held = [each.holder(None) for each in kept if each.recorded.in_validation]
             peaks = [peak_memory(step.graph, gpu, gpus) for step in steps]
-            peaks += [peak_memory(step.graph, gpu, gpus).holding(held) for step in validation]
+            for step in validation:
+                peaks.append(peak_memory(step.graph, gpu, gpus).holding(held))
+                peaks[-1].in_validation = True
             return max(peaks, key=sum)
         if facts.peak_allocated_bytes is None or not changes_nothing(self._trace, self._options):
             return None

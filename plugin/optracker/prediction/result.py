@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from optracker.devices import Device
 from optracker.prediction.growth import Kept, full_at
+from optracker.prediction.memory import Memory as Memory
 from optracker.prediction.operations import PredictedOperation
 from optracker.prediction.options import Options
 from optracker.prediction.run_length import Batching, RunLength
@@ -17,39 +18,6 @@ BoundBy = Literal["data", "host", "bandwidth", "compute", "communication"]
 Obstacle = Literal["data", "host_work", "syncs", "host", "communication"]
 
 _LONGEST_RUN_STEPS = 1_000_000  # that a run of unknown length is feared to have
-
-
-class _Parts(NamedTuple):
-    weights_bytes: int
-    gradients_bytes: int
-    optimizer_bytes: int
-    activations_bytes: int
-    other_bytes: int  # context, workspaces, communication buffers and allocator slack
-
-
-class Memory(_Parts):
-    """One GPU's memory at the peak of the step. The parts add up to what the driver would show.
-
-    Attributes:
-        allocated_bytes: What `torch.cuda.max_memory_allocated()` would say.
-        reserved_bytes: That, and the allocator's cache.
-        growth_bytes: What each step keeps for good, with its share of validation. It is in no part.
-    """
-
-    allocated_bytes: int
-    reserved_bytes: int
-    growth_bytes: int = 0
-
-    @property
-    def peak_bytes(self) -> int:
-        return sum(self)
-
-    def holding(self, held_bytes: int) -> "Memory":
-        """With tensors that earlier steps have left, which count among the other bytes."""
-        memory = Memory(*self[:-1], self.other_bytes + held_bytes)
-        memory.allocated_bytes = self.allocated_bytes + held_bytes
-        memory.reserved_bytes = self.reserved_bytes + held_bytes
-        return memory
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -138,8 +106,7 @@ class Prediction:
     def memory(self) -> Memory | None:
         if self._step_memory is None or not self.kept:
             return self._step_memory
-        held_bytes = sum(each.held_bytes(self.run_steps) for each in self._filling)
-        memory = self._step_memory.holding(round(held_bytes))
+        memory = self._step_memory.holding(each.holder(self.run_steps) for each in self._filling)
         memory.growth_bytes = round(sum(each.step_bytes for each in self.leaks))
         return memory
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from optracker.analysis import Assessment, Estimate
 from optracker.analysis.breakdown import step_split_ms
+from optracker.analysis.findings import Finding
 from optracker.report import measurements, wording
 from optracker.report.figures import figures_of
 
@@ -16,6 +17,7 @@ _MEASURED_FACTS = (
     "peak_allocated_bytes",
 )
 _MEASURED_RECORDS = ("step_parts", "occasional_costs", "ranks")
+_HOLDERS = 20
 
 
 def assessment_json(assessment: Assessment) -> str:
@@ -33,6 +35,8 @@ def assessment_json(assessment: Assessment) -> str:
             "predictions": [
                 figures_of(estimate) | _details(estimate) for estimate in assessment.estimates
             ],
+            "findings": list(map(finding_record, assessment.findings)),
+            "holders": _holders(assessment.headline),
             "unsupported": dict(assessment.unsupported),
             "self_check_error": measurements.self_check_error(assessment),
             "verdict": assessment.verdict,
@@ -54,6 +58,19 @@ def _records(value: Any) -> Any:
     return list(map(_records, value)) if isinstance(value, tuple) else value
 
 
+def finding_record(finding: Finding) -> dict[str, Any]:
+    fields = "kind", "message", "source", "module", "saved_ms", "saved_bytes", "changes_arithmetic"
+    record = {name: getattr(finding, name) for name in fields}
+    return record | {"saved_usd": finding.saving.usd, "makes_fit": finding.saving.makes_fit}
+
+
+def _holders(estimate: Estimate) -> list[dict[str, Any]] | None:
+    memory, fields = estimate.prediction.memory, ("size_bytes", "role", "module", "source")
+    if memory is None:
+        return None
+    return [{name: getattr(each, name) for name in fields} for each in memory.holders[:_HOLDERS]]
+
+
 def _details(estimate: Estimate) -> dict[str, Any]:
     step = estimate.prediction
     return {
@@ -65,7 +82,7 @@ def _details(estimate: Estimate) -> dict[str, Any]:
         "host_time_ms": step.host_time_ms,
         "split_ms": step_split_ms(step),
         "unmodelled_ms": dict(step.unmodelled_ms),
-        "memory": step.memory and step.memory._asdict(),
+        "memory": step.memory and step.memory.parts,
         "anchored": step.anchored,
         "notes": list(step.notes),
     }

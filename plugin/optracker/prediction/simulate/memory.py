@@ -1,12 +1,16 @@
 """One GPU's peak memory: the values that are alive at once, and allowances for the rest."""
 
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from optracker.devices import Device
 from optracker.devices.builtin import traits_of
 from optracker.prediction.graph import HOST, Graph, Value
 from optracker.prediction.graph.unfold import stretches
-from optracker.prediction.result import Memory
+from optracker.prediction.memory import NOT_SPLIT, Holder, Memory, Moment
+from optracker.prediction.simulate.holders import Alive, holders_of, role_of
 from optracker.trace.caching import computed_once
 
 MIB = 2**20
@@ -14,6 +18,8 @@ WORKSPACE_BYTES = 64 * MIB  # cuBLAS's and cuDNN's; cuDNN takes more only if mor
 NCCL_BYTES = 512 * MIB
 # What the caching allocator holds and cannot hand out: a share of all, and of the largest block.
 SLACK, LARGEST_SLACK = 0.015, 0.6
+
+_MOMENTS = 200
 
 _PARTS = {
     "parameter": 0,
@@ -41,10 +47,10 @@ class _Peak(NamedTuple):
     largest_bytes: float = 0
 
 
-_Life = tuple[Value, int, float, int, float]
+_Life = tuple[Value, int, float, int, float, int]
 """A value, the node that allocates it with the bytes, and the node that frees it with the bytes.
 
-Node -1 is the step's start, and the one after the last is its end.
+The value's number comes last. Node -1 is the step's start, and the one after the last is its end.
 """
 
 
@@ -54,39 +60,88 @@ def context_bytes(device: Device) -> int:
 
 
 def peak_memory(graph: Graph, device: Device, gpus: int) -> Memory:
-    return _with_allowances(_peak(graph), WORKSPACE_BYTES, device, gpus)
+    memory = _with_allowances(_peak(graph), WORKSPACE_BYTES, device, gpus)
+    memory.list_holders, memory.list_moments = partial(_holders, graph), partial(_course, graph)
+    return memory
 
 
 def measured_memory(allocated_bytes: int, graph: Graph, device: Device, gpus: int) -> Memory:
-    """The memory of a trace with a peak and no storages. All but the weights are activations."""
-    weights_bytes = sum(value.size_bytes for value in graph.values if value.role == "parameter")
-    weights_bytes = min(weights_bytes, allocated_bytes)
+    """The memory of a trace with a peak and no storages. Only the weights can be told apart."""
+    weights = [
+        Alive(n, None, v.copies) for n, v in enumerate(graph.values) if v.role == "parameter"
+    ]
+    weights_bytes = sum(graph.values[each.number].size_bytes * each.copies for each in weights)
+    if weights_bytes > allocated_bytes:  # They are sharded, or not all on the GPU.
+        weights, weights_bytes = [], 0
     parts = [weights_bytes, 0, 0, allocated_bytes - weights_bytes, 0]
     reserved_bytes = graph.facts.graphed_reserved_bytes  # which has the allocator's slack in it
     pools_bytes = reserved_bytes / (1 + SLACK) if reserved_bytes else allocated_bytes
-    return _with_allowances(_Peak(parts, pools_bytes), 0, device, gpus)
+    memory = _with_allowances(_Peak(parts, pools_bytes), 0, device, gpus)
+    memory.not_split_bytes = memory.activations_bytes
+    memory.list_holders, memory.list_moments = partial(holders_of, graph, weights), list
+    memory.steady += (Holder(memory.not_split_bytes, NOT_SPLIT),)
+    return memory
 
 
 @computed_once
 def _peak(graph: Graph) -> _Peak:
-    lives = [life for life in _lives(graph) if life[0].stream != HOST]
-    total_bytes, peak_at, peak_copy = _highest(graph, lives)
-    ended = [0] * (len(graph.nodes) + 1) + [1]  # how often each node has run to its end by then
-    for positions, copies in stretches(graph):
-        for at in positions:
-            ended[at] = (peak_copy if peak_at in positions else 0) + (at < peak_at)
-            if positions.stop <= peak_at:
-                ended[at] = copies
+    lives = _lives(graph)
+    total_bytes, *moment = _highest(graph, lives)
     parts = [0.0] * len(Memory._fields)
-    for value, first, made_bytes, last, freed_bytes in lives:
-        started = ended[first] + (first == peak_at >= 0)
-        parts[_PARTS[value.role]] += made_bytes * started - freed_bytes * ended[last]
+    for life, alive_bytes in zip(lives, _alive_bytes(graph, lives, *moment), strict=True):
+        parts[_PARTS[life[0].role]] += alive_bytes
 
     if len(streams := {value.stream for value in graph.values} - {HOST}) > 1:
         pools = ([life for life in lives if life[0].stream == stream] for stream in streams)
         total_bytes = sum(_highest(graph, pool)[0] for pool in pools)
-    made = [value for value, first, _, _, _ in lives if first >= 0 and value.role == "activation"]
+    made = [value for value, first, *_ in lives if first >= 0 and value.role == "activation"]
     return _Peak(parts, total_bytes, max([value.size_bytes for value in made], default=0))
+
+
+def _alive_bytes(graph: Graph, lives: list[_Life], node: int, copy: int) -> Iterator[float]:
+    """The bytes of each life while a node runs for one copy of its block."""
+    ended = [0] * (len(graph.nodes) + 1) + [1]  # how often each node has run to its end by then
+    for positions, copies in stretches(graph):
+        for at in positions:
+            ended[at] = (copy if node in positions else 0) + (at < node)
+            if positions.stop <= node:
+                ended[at] = copies
+    for _, first, made_bytes, last, freed_bytes, _ in lives:
+        yield made_bytes * (ended[first] + (first == node >= 0)) - freed_bytes * ended[last]
+
+
+def _holders(graph: Graph) -> list[Holder]:
+    lives = _lives(graph)
+    sizes = _alive_bytes(graph, lives, *_highest(graph, lives)[1:])
+    alive = (
+        Alive(number, graph.nodes[first] if first >= 0 else None, round(size / value.size_bytes))
+        for (value, first, *_, number), size in zip(lives, sizes, strict=True)
+        if size
+    )
+    return holders_of(graph, alive)
+
+
+def _course(graph: Graph) -> list[Moment]:
+    """Each of the step's equal stretches is shown by its highest moment."""
+    lives = _lives(graph)
+    peak = _highest(graph, lives)[1:]
+    made, freed = ([Counter[str]() for _ in range(len(graph.nodes) + 2)] for _ in range(2))
+    for value, first, made_bytes, last, freed_bytes, _ in lives:
+        made[first][role_of(value.role)] += round(made_bytes)
+        freed[last][role_of(value.role)] += round(freed_bytes)
+    runs = [(at, copy) for ats, copies in stretches(graph) for copy in range(copies) for at in ats]
+    alive, highest = made[-1], dict[int, tuple[tuple[bool, int], Moment]]()
+    for place, (at, copy) in enumerate(runs):
+        alive.update(made[at])
+        height, number = ((at, copy) == peak, alive.total()), place * _MOMENTS // len(runs)
+        if number not in highest or height > highest[number][0]:
+            node = graph.nodes[at]
+            fold = graph.standing.get(node.op)
+            op = graph.operations[fold.twins[node.op][copy] if fold else node.op]
+            moment = Moment(place / len(runs), dict(alive), node.stage, op.module, op, height[0])
+            highest[number] = height, moment
+        alive.subtract(freed[at])
+    return [moment for _, moment in highest.values()]
 
 
 def _spans(graph: Graph) -> list[tuple[int, int, int]]:
@@ -115,19 +170,23 @@ def _lives(graph: Graph) -> list[_Life]:
     lives = []
     for number, first, last in _spans(graph):
         value = graph.values[number]
+        if value.stream == HOST:
+            continue
         made = freed = 1 if in_row[first] or in_row[last] else value.copies
         if (fold := standing[last]) and in_row[first] is not fold:
             made = fold.copies
         if (fold := standing[first]) and in_row[last] is not fold:
             freed = fold.copies
-        lives.append((value, first, value.size_bytes * made, last, value.size_bytes * freed))
+        lives.append(
+            (value, first, value.size_bytes * made, last, value.size_bytes * freed, number)
+        )
     return lives
 
 
 def _highest(graph: Graph, lives: list[_Life]) -> tuple[float, int, int]:
     """The most bytes that are alive at once, with the node and the copy of its block."""
     made, freed = [0.0] * (len(graph.nodes) + 2), [0.0] * (len(graph.nodes) + 2)
-    for _, first, made_bytes, last, freed_bytes in lives:
+    for _, first, made_bytes, last, freed_bytes, _ in lives:
         made[first] += made_bytes
         freed[last] += freed_bytes
     alive_bytes = made[-1]
@@ -156,4 +215,9 @@ def _with_allowances(peak: _Peak, workspace_bytes: int, device: Device, gpus: in
     peak_bytes = reserved_bytes + context_bytes(device) + NCCL_BYTES * (gpus > 1)
     memory = Memory(*map(round, (*tensors, peak_bytes - sum(tensors))))
     memory.allocated_bytes, memory.reserved_bytes = round(allocated_bytes), round(reserved_bytes)
+    memory.steady = (
+        Holder(workspace_bytes, "workspace"),
+        Holder(context_bytes(device), "context"),
+        Holder(NCCL_BYTES * (gpus > 1), "nccl"),
+    )
     return memory

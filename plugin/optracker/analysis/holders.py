@@ -1,0 +1,89 @@
+"""One sentence on what holds the memory at the peak."""
+
+from collections import Counter
+
+from optracker.analysis import units
+from optracker.analysis.labels import short_source
+from optracker.prediction import Prediction
+from optracker.prediction.memory import HeldTensor, Holder, Memory, Moment
+from optracker.trace import dtype_bytes
+
+_LOSSES = ("cross_entropy", "log_softmax", "logsoftmax", "nll_loss", "nllloss", "kl_div")
+_NOUNS = {
+    "parameter": "weights",
+    "buffer": "buffers",
+    "gradient": "gradients",
+    "optimizer_state": "optimizer state",
+    "activation": "activations",
+    "input": "inputs",
+    "communication": "communication buffers",
+    "kept": "tensors of earlier steps",
+}
+_PHASES = {
+    "forward": "in the forward pass",
+    "rerun": "in the backward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer",
+    "other": "between the passes",
+}
+
+
+def peak_sentence(step: Prediction) -> str | None:
+    """Such as "Memory peaks in the loss: 6.1 GiB of logits from model.py:88."."""
+    memory = step.memory
+    if memory is None:
+        return None
+    if memory.not_split_bytes:
+        return f"The profile does not tell what holds {amount(memory.not_split_bytes)} of the peak."
+    peak = next((moment for moment in memory.course if moment.is_peak), None)
+    lines = _lines_by_noun(memory)
+    if peak is None or not lines:
+        return None
+    noun = max(lines, key=lambda noun: lines[noun].total())
+    size_bytes, [(line, line_bytes)] = lines[noun].total(), lines[noun].most_common(1)
+    origin = ""
+    if line and noun not in ("weights", "gradients", "optimizer state"):
+        is_all = noun == "logits" or amount(line_bytes) == amount(size_bytes)
+        share = "" if is_all else f", {amount(line_bytes)} of them"
+        origin = f"{share} from {short_source(line)}"
+    return f"Memory peaks {_place(memory, peak)}: {amount(size_bytes)} of {noun}{origin}."
+
+
+def amount(size_bytes: float) -> str:
+    if size_bytes < units.GIB:
+        return f"{units.figure(size_bytes / 2**20, 2)} MiB"
+    return f"{units.gib(size_bytes)} GiB"
+
+
+def _place(memory: Memory, peak: Moment) -> str:
+    if memory.in_validation:
+        return "in validation"
+    return (
+        "in the loss" if peak.operation and _is_loss(peak.operation.name) else _PHASES[peak.phase]
+    )
+
+
+def _is_loss(name: str | None) -> bool:
+    return name is not None and any(word in name.lower() for word in _LOSSES)
+
+
+def _lines_by_noun(memory: Memory) -> dict[str, Counter[str | None]]:
+    held = [(holder, tensor) for holder in memory.holders for tensor in holder.tensors]
+    logits = max((_elements(tensor) for _, tensor in held if _is_loss(tensor.operator)), default=0)
+
+    def noun_of(holder: Holder, tensor: HeldTensor) -> str:
+        # Labels that are shifted by one make the loss's tensors a little smaller.
+        is_alike = abs(_elements(tensor) - logits) <= 0.02 * logits
+        is_logits = is_alike and holder.role == "activation" and len(holder.module_bytes) < 2
+        return "logits" if is_logits else _NOUNS[holder.role]
+
+    sizes = [(noun_of(h, t), h.source, t.size_bytes * t.count) for h, t in held]
+    sizes += [(_NOUNS[h.role], h.source, h.size_bytes) for h in memory.holders if h.role == "kept"]
+    lines: dict[str, Counter[str | None]] = {}
+    for noun, line, size_bytes in sizes:
+        lines.setdefault(noun, Counter())[line] += size_bytes
+    return lines
+
+
+def _elements(tensor: HeldTensor) -> float:
+    return tensor.size_bytes / dtype_bytes(tensor.dtype or "float32")
