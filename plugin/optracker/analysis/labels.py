@@ -52,8 +52,8 @@ def short_source(source: str) -> str:
 
 
 def users_line(op: Operation) -> str | None:
-    """The line at which the user would change this operation."""
-    return op.source
+    """The line at which the user would change this operation: their own, if one led there."""
+    return op.caller or op.source
 
 
 def module_label(module: str | None, phase: str) -> str:

@@ -26,7 +26,7 @@ class Event:
         forward_thread: For a node, the `thread` of that call. None matches any thread.
         addresses: The storage of each of `tensors_in(inputs)`, or nothing if unknown.
         written: The addresses of the arguments that it changes in place.
-        module, source, autocast: As in `Operation`. They are read only from outermost calls.
+        module, source, caller, autocast: As in `Operation`. Only outermost calls need them.
     """
 
     name: str
@@ -43,6 +43,7 @@ class Event:
     autocast: str | None = None
     written: tuple[int | None, ...] = ()
     children: list[Event] = field(default_factory=list)
+    caller: str | None = None
 
 
 class Allocation(NamedTuple):

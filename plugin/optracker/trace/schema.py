@@ -84,6 +84,7 @@ def steps(text: Column, call: Column) -> Records:
         "batch": Added(Nullable(COUNT), None),
         "compiled": Added(FLAG, False),
         "nested_reads": Added(Runs(Nullable(COUNT)), ()),
+        "caller": Added(Nullable(text), None),
     }
     storage = {
         "size_bytes": COUNT,

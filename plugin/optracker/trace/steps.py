@@ -56,7 +56,7 @@ class Operation:
 
     Attributes:
         module: A name from `model.named_modules()`; the model itself is "".
-        source: The user's line, as "file:line".
+        source: The innermost line outside Python, torch and Lightning, as "file:line".
         run_time_ms: Measured: device time on a GPU, host time on a CPU, None in a dry run.
         forward: For an autograd node, the position in the step of the operation that made it.
         recomputed: Whether this is forward work that activation checkpointing ran again.
@@ -71,6 +71,8 @@ class Operation:
         compiled: Whether the job had it inside `torch.compile`, although it ran by itself.
         nested_reads: For an autograd node or a Python function, which only call operators: the
             storage of each tensor of each of those, in order.
+        caller: If `source` is in a library, the innermost line of the user's own that led there.
+            A line that runs the whole step, such as `trainer.train()`, does not count.
     """
 
     call: Call
@@ -95,6 +97,7 @@ class Operation:
     batch: int | None = None
     compiled: bool = False
     nested_reads: tuple[int | None, ...] = ()
+    caller: str | None = None
 
     @property
     def name(self) -> str:
@@ -107,6 +110,10 @@ class Operation:
     @property
     def children(self) -> tuple[Call, ...]:
         return self.call.children
+
+    def place_at(self, other: "Operation") -> None:
+        """Take the module and the lines of another operation."""
+        self.module, self.source, self.caller = other.module, other.source, other.caller
 
     def __repr__(self) -> str:
         return f"Operation({self.name!r}, step={self.step}, {self.phase}, module={self.module!r})"

@@ -51,10 +51,11 @@ def build_step(recording: Recording, index: int, calls: CallTable | None = None)
             child_spans_us=_spans_us(tree[1:], zero_ns),
             batch=batches[position],
             compiled=compiled.end_of(event.start_ns) is not None,
+            caller=event.caller,
         )
         dataflow.follow(position, op, tree, outermost.is_node)
         if op.forward is not None:
-            op.module, op.source = operations[op.forward].module, operations[op.forward].source
+            op.place_at(operations[op.forward])
         elif outermost.is_node and op.name == ACCUMULATE_GRAD:
             _place_gradient(op, operations, dataflow, recording)
         elif op.recomputed:
@@ -68,6 +69,7 @@ def build_step(recording: Recording, index: int, calls: CallTable | None = None)
             _place_by_weights(op, operations, dataflow, recording)
         operations.append(op)
 
+    _drop_launching_lines(operations)
     recording.addresses = dataflow.addresses()
     return Step(
         index,
@@ -108,9 +110,20 @@ class _FirstRuns:
             return runs[max(bisect_right(runs, region_end_us, key=attrgetter("start_us")) - 1, 0)]
 
         if runs := self._by_source.get((op.name, op.source)):
-            op.module = nearest(runs).module if op.module is None else op.module
+            first = nearest(runs)
+            op.module = first.module if op.module is None else op.module
+            op.caller = first.caller
         elif runs := self._by_module.get((op.name, op.module)):  # it passed no line of the user's
-            op.source = nearest(runs).source
+            op.place_at(nearest(runs))
+
+
+def _drop_launching_lines(operations: Sequence[Operation]) -> None:
+    """A line that runs both the model and the update says less than the library's own line."""
+    updating = {op.caller or op.source for op in operations if op.phase == "optimizer"}
+    launching = updating & {op.caller for op in operations if op.forward is not None}
+    for op in operations:
+        if op.caller in launching:
+            op.caller = None
 
 
 def _intern(event: Event, calls: CallTable) -> Call:
@@ -138,7 +151,7 @@ def _place_gradient(
     """Give `AccumulateGrad`, which has no link, the module of its parameter."""
     # Autograd runs it as soon as its gradient is ready, so right after the node that made that.
     if earlier and earlier[-1].phase == "backward":
-        op.module, op.source = earlier[-1].module, earlier[-1].source
+        op.place_at(earlier[-1])
     parameter = dataflow.parameter_of(op.writes + op.reads, "gradient")
     if parameter is not None and parameter < len(recording.parameter_modules):
         op.module = recording.parameter_modules[parameter]

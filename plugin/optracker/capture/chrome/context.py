@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from optracker.capture.build.kernels import RuntimeCall
@@ -20,6 +21,15 @@ _LIBRARY = re.compile(
     r"(^|[/\\])(torch|lightning|pytorch_lightning|lightning_fabric|lightning_utilities)[/\\]"
     r"|(^|[/\\])(threading|contextlib|runpy|functools|typing)\.py$"
 )
+TRACKERS = "wandb|mlflow|tensorboard|tensorboardX|comet_ml|neptune|clearml|aim|dvclive|logging"
+_PACKAGES = sys.stdlib_module_names.union(
+    TRACKERS.split("|"),
+    """PIL accelerate albumentations av bitsandbytes cv2 datasets decord deepspeed diffusers einops
+    flash_attn h5py librosa liger_kernel matplotlib numpy pandas peft pyarrow requests scipy sklearn
+    timm tokenizers torchaudio torchcodec torchmetrics torchvision tqdm transformers
+    transformers_modules triton trl urllib3""".split(),  # noqa: SIM905
+)
+_INSTALLED = re.compile(r"-packages/|/lib/python[\d.]+/")
 
 
 class Frame(NamedTuple):
@@ -44,16 +54,30 @@ def frame_of(name: str) -> tuple[str, str | None] | None:
 
 
 @lru_cache(maxsize=4096)
-def user_line_in(stack: str) -> str | None:
+def is_own(line: str) -> bool:
+    """The profiler strips `sys.path` from a file's name, so a library is known by its own."""
+    path = line.replace("\\", "/")
+    return not (re.split(r"[/.]", path)[0] in _PACKAGES or _INSTALLED.search(path))
+
+
+@lru_cache(maxsize=4096)
+def lines_in(stack: str) -> tuple[str | None, str | None]:
     """Old traces give each operator its stack, innermost frame first."""
     frames = filter(None, map(frame_of, stack.split(";")))
-    return next((label for label, module_class in frames if module_class is None), None)
+    return _source_and_caller(label for label, module_class in frames if module_class is None)
+
+
+def _source_and_caller(inner_first: Iterator[str]) -> tuple[str | None, str | None]:
+    source = next(inner_first, None)
+    if source is None or is_own(source):
+        return source, None
+    return source, next(filter(is_own, islice(inner_first, MAX_CALL_DEPTH)), None)
 
 
 def label_events(events: list[Event], frames: list[Frame]) -> dict[str, str]:
-    """Set `module` and `source` on `events`, sorted by start. Returns each module's class."""
+    """Set the module and lines of `events`, sorted by start. Returns each module's class."""
     for event, stack in enclosing(events, (f for f in frames if f.module_class is None)):
-        event.source = stack[-1].label
+        event.source, event.caller = _source_and_caller(f.label for f in reversed(stack))
     # Lightning records the modules' true names. The profiler only numbers them by class.
     named = list(_lightning_modules(events))
     classes = {}

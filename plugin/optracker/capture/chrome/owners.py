@@ -1,12 +1,11 @@
 """Who owns a stretch of the host's time, by the ranges and Python calls that are open in it."""
 
 import re
-import sys
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from optracker.capture.chrome.context import frame_of
+from optracker.capture.chrome.context import TRACKERS, frame_of, is_own
 from optracker.trace.stretches import LOADING_RANGE
 from optracker.trace.timings import TimeKind
 
@@ -19,7 +18,6 @@ _COMPILING = re.compile(
     r"|.*\b(compile_inner|bw_compiler|_backward_impl) \(dynamo_timed\)$"
 )
 
-_TRACKERS = "wandb|mlflow|tensorboard|tensorboardX|comet_ml|neptune|clearml|aim|dvclive|logging"
 # Each pattern is searched for in a range's or a call's name. The first kind that is open wins.
 _KINDS: dict[TimeKind, re.Pattern[str]] = {
     "loader": re.compile(f"^{re.escape(LOADING_RANGE)}"),
@@ -33,18 +31,11 @@ _KINDS: dict[TimeKind, re.Pattern[str]] = {
     # The host waits for a device whose work the profile does not hold.
     "unexplained": re.compile(r"torch/\w+/(__init__|streams)\.py\(\d+\): synchronize$"),
     "logger": re.compile(
-        rf"(?:^|-packages/|python[\d.]+/|torch/utils/)(?P<name>{_TRACKERS})/.*\.py\("
+        rf"(?:^|-packages/|python[\d.]+/|torch/utils/)(?P<name>{TRACKERS})/.*\.py\("
         r"|/logger_connector\.py\(\d+\): log_metrics$"
     ),
     "callback": re.compile(r"^\[pl\]\[profile\]\[Callback\](?P<name>\w+)"),
 }
-_LIBRARIES = sys.stdlib_module_names.union(
-    _TRACKERS.split("|"),
-    """PIL accelerate albumentations av cv2 datasets decord deepspeed h5py librosa matplotlib numpy
-    pandas pyarrow requests scipy sklearn timm tokenizers torchaudio torchcodec torchmetrics
-    torchvision tqdm transformers urllib3""".split(),  # noqa: SIM905
-)
-_INSTALLED = re.compile(r"-packages/|/lib/python[\d.]+/")
 _LIGHTNING_PREFIX = re.compile(r"^\[pl\]\[\w+\](\[\w+\])?")
 _LONGEST_NAME = 100
 
@@ -96,10 +87,5 @@ def owns_its_operators(name: str) -> bool:
 
 
 def _users_line(call: str) -> str | None:
-    """The profiler strips `sys.path` from a file's name, so a library is known by its own."""
     line, module_class = frame_of(call) or (None, None)
-    if line is None or module_class:
-        return None
-    path = line.replace("\\", "/")
-    is_library = re.split(r"[/.]", path)[0] in _LIBRARIES or _INSTALLED.search(path)
-    return None if is_library else line
+    return line if line and not module_class and is_own(line) else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from optracker.capture.build.kernels import DeviceEvent, RuntimeCall, launch_configuration
-from optracker.capture.chrome.context import Frame, frame_of, user_line_in
+from optracker.capture.chrome.context import Frame, frame_of, lines_in
 from optracker.capture.chrome.inputs import Distinct, InputReader
 from optracker.capture.chrome.json_stream import JsonStream
 from optracker.capture.chrome.owners import GARBAGE_COLLECTION, LONG_NS, Scope, compiles
@@ -182,7 +182,7 @@ class _EventReader:
         if (sequence := _integer(args.get("Sequence number"), -1)) >= 0:
             event.sequence = sequence
         if type(stack := args.get("Call stack")) is str:
-            event.source = user_line_in(stack[: 10 * _LONGEST_FRAME])
+            event.source, event.caller = lines_in(stack[: 10 * _LONGEST_FRAME])
         if name == _ACCUMULATE or (event.sequence is not None and args.get("Fwd thread id")):
             self._bare_nodes.append(event)
         elif "Trace name" in args and "::" not in name and event.sequence is None:

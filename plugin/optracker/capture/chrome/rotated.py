@@ -50,8 +50,8 @@ class Rotation:
         for times_ns in self._links_ns:
             node, maker = (bisect_right(starts_us, (ns - zero_ns) / 1e3) - 1 for ns in times_ns)
             if 0 <= node < maker and operations[node].phase == "backward":
-                op, forward = operations[node], operations[maker]
-                op.forward, op.module, op.source = maker, forward.module, forward.source
+                operations[node].forward = maker
+                operations[node].place_at(operations[maker])
                 first_maker = min(first_maker, maker)
         for op in operations[first_maker:]:
             op.phase = "forward"

@@ -21,7 +21,16 @@ from optracker.capture.clock import now_ns
 from optracker.capture.events import Event
 from optracker.capture.inspection import attention_backends, dtype_name
 from optracker.capture.live import profiler
-from optracker.capture.live.lines import History, Line, LineTracer, Watcher, line_of, users_frames
+from optracker.capture.live.lines import (
+    History,
+    Line,
+    LineTracer,
+    Watcher,
+    is_installed,
+    line_of,
+    own_line,
+    users_frames,
+)
 from optracker.errors import warn
 from optracker.trace import TensorSpec
 
@@ -61,21 +70,23 @@ class Context:
         self._thread = threading.get_ident()
         self._modules = History[str | None](None)
         self._lines = History[Line](None)
+        self._own_lines = History[Line](None)
         self._autocast = History[str | None](None)
         self._batch_sizes = History[torch.Tensor | None](None)
-        self._outer: list[tuple[str | None, Line, str | None]] = []
+        self._outer: list[tuple[str | None, Line, Line, str | None]] = []
         self._is_resting = False
         self._handles: list[RemovableHandle] = []
         self._give_up = give_up
         self._max_operations = max_operations
         self._nodes_before = profiler.autograd_nodes_made()
-        self._tracer = LineTracer(self._lines, self._watchers(), self._check_size)
+        self._tracer = LineTracer(self._lines, self._own_lines, self._watchers(), self._check_size)
 
     @property
     def course(self) -> object:
         """The modules, lines and autocast states that the step went through."""
         packed = len(self._batch_sizes.values) > 1 and now_ns()  # their values set the cost
-        return self._modules.values, self._lines.values, self._autocast.values, packed
+        lines = self._lines.values, self._own_lines.values
+        return self._modules.values, lines, self._autocast.values, packed
 
     @property
     def lines(self) -> History[Line]:
@@ -103,7 +114,9 @@ class Context:
         """Fill in `event`, and those below it that may turn out to be outermost calls."""
         when_ns = min(event.start_ns + _CLOCK_MARGIN_NS, (event.start_ns + event.end_ns) // 2)
         event.module = self._modules.at(when_ns)
-        event.source = _source(self._lines.at(when_ns))
+        event.source = _source(line := self._lines.at(when_ns))
+        if line and is_installed(line[0]):
+            event.caller = _source(self._own_lines.at(when_ns))
         event.autocast = self._autocast.at(when_ns)
         if event.name in _RECURRENT:
             _put_batch_sizes(event, self._batch_sizes.at(when_ns))
@@ -143,7 +156,9 @@ class Context:
         if args and type(args[0]) is PackedSequence:
             self._batch_sizes.set(args[0].batch_sizes)
         if not self._tracer.is_tracing:  # autograd's own thread, or one under a debugger
-            self._lines.set(next(map(line_of, users_frames()), None))
+            frames = users_frames()
+            self._lines.set(next(map(line_of, frames), None))
+            self._own_lines.set(own_line(frames))
             self._note_autocast()
             self._check_size()
 
@@ -164,15 +179,17 @@ class Context:
 
     def _enter(self, module: object) -> None:
         outer = self._modules.values[-1]
-        self._outer.append((outer, self._lines.values[-1], self._autocast.values[-1]))
+        lines = self._lines.values[-1], self._own_lines.values[-1]
+        self._outer.append((outer, *lines, self._autocast.values[-1]))
         self._modules.set(self._names.get(id(module), outer))
 
     def _leave(self) -> None:
         if self._outer:
-            module, line, autocast = self._outer.pop()
+            module, line, own, autocast = self._outer.pop()
             self._modules.set(module)
             if threading.get_ident() != self._thread:
                 self._lines.set(line)
+                self._own_lines.set(own)
                 self._autocast.set(autocast)
 
     # A few of torch's functions are watched through the line tracer, which patches nothing.

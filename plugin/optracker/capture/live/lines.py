@@ -7,10 +7,11 @@ Python call. A trace function that leaves library code alone is exact, and cheap
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import sysconfig
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -39,6 +40,7 @@ _LIBRARIES = (
 _TRACING_COPIES_LOCALS = sys.version_info < (3, 11)
 _OURS = Path(__file__).parents[2]
 _DEMO_MODELS = str(_OURS / "integrations" / "demo")
+_INSTALLED = re.compile(r"-packages\b|\b(transformers|diffusers)_modules\b|\btorch[/\\]hub\b")
 
 T = TypeVar("T")
 Line: TypeAlias = tuple[str, int] | None
@@ -83,6 +85,12 @@ def is_users(filename: str) -> bool:
     return "-packages" in filename or not filename.startswith(sysconfig.get_path("stdlib") + os.sep)
 
 
+@cache
+def is_installed(filename: str) -> bool:
+    """Whether a file that `is_users` is of a library, or is a model's code from a hub."""
+    return bool(_INSTALLED.search(filename)) and not filename.startswith(_DEMO_MODELS)
+
+
 def frames() -> Iterator[FrameType]:
     """This thread's frames, innermost first."""
     frame: FrameType | None = sys._getframe()
@@ -99,24 +107,31 @@ def line_of(frame: FrameType) -> Line:
     return frame.f_code.co_filename, frame.f_lineno
 
 
+def own_line(stack: Sequence[FrameType]) -> Line:
+    """The line of the first of the user's frames that is not in an installed library."""
+    return next((line_of(f) for f in stack if not is_installed(f.f_code.co_filename)), None)
+
+
 class LineTracer:
     """Writes the running line of this thread to `lines`, and tells `watchers` of library calls.
 
+    While that line is in an installed library, `own_lines` has the user's own line that led there.
     `watchers` go by file, then by function name. `now_and_then` is called every 1,024 lines.
     """
 
     def __init__(
         self,
         lines: History[Line],
+        own_lines: History[Line],
         watchers: Mapping[str, Mapping[str, Watcher]],
         now_and_then: Callable[[], None],
     ) -> None:
         self._now_and_then = now_and_then
         self.on_exception: Callable[[BaseException, Line], None] = lambda *_: None
         self.muted = 0  # while above zero, calls are not followed
-        self._lines = lines
+        self._lines, self._own_lines = lines, own_lines
         self._watchers = dict(watchers)
-        self._callers: list[Line] = []
+        self._callers: list[tuple[Line, Line]] = []  # the two lines that each return restores
         self._on_call, self._on_line = self._trace_functions()
 
     @property
@@ -137,9 +152,11 @@ class LineTracer:
         """False if a debugger or a coverage tool has the thread's one trace function."""
         frames = users_frames()
         self._lines.set(line_of(frames[0]) if frames else None)
+        self._own_lines.set(own_line(frames))
         if sys.gettrace() is not None:
             return False
-        self._callers[:] = [line_of(frame) for frame in reversed(frames[1:])]
+        outer = range(len(frames) - 1, 0, -1)
+        self._callers[:] = [(line_of(frames[at]), own_line(frames[at:])) for at in outer]
         for frame in frames:
             frame.f_trace = self._on_line
         sys.settrace(self._on_call)
@@ -162,6 +179,7 @@ class LineTracer:
         """Closures, because they run for every call and line, and attributes are slower."""
         lines, callers, watchers = self._lines.values, self._callers, self._watchers
         add_line, add_time = lines.append, self._lines.times_ns.append
+        own_lines, set_own_line = self._own_lines.values, self._own_lines.set
         ignored: set[str] = set()
 
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
@@ -169,7 +187,10 @@ class LineTracer:
             if filename in ignored or self.muted:
                 return None
             if is_users(filename):
-                callers.append(lines[-1])
+                caller = lines[-1]
+                callers.append((caller, own_lines[-1]))
+                if is_installed(filename) and caller and not is_installed(caller[0]):
+                    set_own_line(caller)
                 return on_line
             if filename not in watchers:
                 ignored.add(filename)
@@ -182,7 +203,10 @@ class LineTracer:
             if event == "line":
                 add_line((frame.f_code.co_filename, frame.f_lineno))
             elif event == "return":
-                add_line(callers.pop() if callers else None)
+                caller, own = callers.pop() if callers else (None, None)
+                add_line(caller)
+                if own is not own_lines[-1]:
+                    set_own_line(own)
             else:
                 if event == "exception":
                     self.on_exception(arg[1].with_traceback(arg[2]), line_of(frame))

@@ -165,7 +165,8 @@ def _form(
         )
     form += [(inner(p.module), *p[2:]) for p in map(graph.parameters.__getitem__, block.parameters)]
     for each in map(graph.operations.__getitem__, block.operations):
-        form.append((inner(each.module), each.source, each.autocast, each.compiled, each.batch))
+        lines = each.source, each.caller
+        form.append((inner(each.module), lines, each.autocast, each.compiled, each.batch))
     for at in block.nodes:
         action, op, stage, reads, writes, updates, holds, forward_id, *_ = graph.nodes[at]
         values = (*reads, None, *writes, None, *updates, None, *holds)
