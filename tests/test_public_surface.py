@@ -33,12 +33,14 @@ SIGNATURES = {
     "OpTrackerCallback": f"""steps * every_n_steps sample_probability device targets {LISTING}
         observers output_dir enabled {WHAT_IFS} {LINKS} {RUN}""",
     "OperationTracker": f"model * device {LISTING} observers",
+    "compare": f"before after device * {WHAT_IFS} {LINKS}",
     "diagnose": f"trace device * {WHAT_IFS}",
     "dry_run": "make_module make_batch stage",
     "get_device": "name_or_yaml_path",
     "load_trace": "path * gpu",
     "plan": f"trace devices * {WHAT_IFS} {RUN}",
     "predict": f"trace device * {WHAT_IFS} anchor",
+    "summarize": f"trace * device targets {WHAT_IFS} {LINKS} {RUN} anchor",
 }
 ATTRIBUTES = {
     "Device": f"""name architecture sm_count clock_mhz memory_gib bandwidth_gb_per_s l2_mib
@@ -72,7 +74,7 @@ FLAGS = {
     "run": "-m --multirun --config-dir",
     "predict": f"{PREDICTING} {as_flags(RUN)} --no-anchor --json",
     "plan": f"{PREDICTING} {as_flags(RUN)} --config-dir --largest-batch --top --json",
-    "compare": f"{PREDICTING} --measured --fail-above --top --json",
+    "compare": f"{PREDICTING} --measured --fail-above --fail-memory-above --markdown --top --json",
     "report": f"{PREDICTING} {as_flags(RUN)} --no-anchor -o --output",
     "devices": "--json",
     "calibrate": "--output",

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from optracker.integrations.lightning.callback import OpTrackerCallback
     from optracker.integrations.lightning.dry_run import dry_run
     from optracker.prediction import Prediction, predict
+    from optracker.report.results import compare, summarize
     from optracker.trace import Operation, Trace
 
 __all__ = [
@@ -26,12 +27,14 @@ __all__ = [
     "OperationTracker",
     "Prediction",
     "Trace",
+    "compare",
     "diagnose",
     "dry_run",
     "get_device",
     "load_trace",
     "plan",
     "predict",
+    "summarize",
 ]
 
 # Exports load on first use, so that reading a trace never pays for importing torch.
@@ -46,12 +49,14 @@ _HOMES = {
     "OperationTracker": "capture.tracker",
     "Prediction": "prediction",
     "Trace": "trace",
+    "compare": "report.results",
     "diagnose": "analysis",
     "dry_run": "integrations.lightning.dry_run",
     "get_device": "devices",
     "load_trace": "capture.loading",
     "plan": "analysis",
     "predict": "prediction",
+    "summarize": "report.results",
 }
 
 

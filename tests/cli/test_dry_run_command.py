@@ -36,6 +36,8 @@ def test_a_model_far_too_large_is_traced_saved_and_logged(tmp_path, capsys):
     assert run.info.run_name == "GPT (dry run)"
     assert run.data.metrics["step_ms/H100-SXM"] == pytest.approx(predict(trace, "H100").run_time_ms)
     assert run.data.metrics["largest_batch/H100-SXM"] == 0
+    assert run.data.params["config/model/width"] == "65536"
+    assert run.data.params["config/trainer/max_steps"] == "10"
 
 
 def test_the_trainers_arguments_shape_the_step():

@@ -2,16 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
-from optracker.analysis.labels import PerCall, module_label, owner, shapes
+from optracker.analysis.estimate import NOMINAL_STEPS, Estimate
+from optracker.analysis.findings import Diagnosis, Finding
+from optracker.analysis.labels import Origins, PerCall, module_label, owner, shapes, users_line
+from optracker.analysis.line_matching import file_name, matching_lines
 from optracker.devices import Device
 from optracker.errors import OpTrackerError
 from optracker.prediction import Prediction, predict
 from optracker.prediction.operations import BLACKLISTED
+from optracker.prediction.resolving import job_layout
+from optracker.settings import Settings
 from optracker.trace import Listing, Operation, Trace
+
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 class Signature(NamedTuple):
@@ -37,8 +45,20 @@ class Side(NamedTuple):
     trace: Trace
     step_ms: float
     usage: Mapping[Signature, Usage]
+    line_usage: Mapping[str | None, Usage]
     prediction: Prediction | None = None
     loaded_step_ms: float | None = None
+    diagnosis: Diagnosis | None = None
+
+    @property
+    def peak_bytes(self) -> int | None:
+        step = self.prediction
+        return self.trace.facts.peak_allocated_bytes if step is None else step.peak_memory_bytes
+
+    @property
+    def growth_bytes(self) -> int:
+        memory = None if self.prediction is None else self.prediction.memory
+        return 0 if memory is None else memory.growth_bytes
 
 
 class OperationChange(NamedTuple):
@@ -69,6 +89,23 @@ class ModuleChange(NamedTuple):
         return self.after_ms - self.before_ms
 
 
+class LineChange(NamedTuple):
+    """A line's operations, with their backward. A source is None where that side lacks the line."""
+
+    before_source: str | None
+    after_source: str | None
+    before_ms: float
+    after_ms: float
+
+    @property
+    def change_ms(self) -> float:
+        return self.after_ms - self.before_ms
+
+    @property
+    def status(self) -> str:
+        return _status(bool(self.before_source), bool(self.after_source), self.change_ms)
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
     """`modules` and `outside` (the optimizer, the loss) each hold the largest change first."""
@@ -86,6 +123,71 @@ class Comparison:
         before_ms, after_ms = self.before.step_ms, self.after.step_ms
         return 0.0 if _same(before_ms, after_ms) else after_ms / max(before_ms, 1e-9) - 1
 
+    @property
+    def memory_change(self) -> float | None:
+        """The peak's relative change. None if either peak is unknown."""
+        return self.memory_change_after(0)
+
+    def memory_change_after(self, steps: float) -> float | None:
+        """The relative change of the peak, with what that many steps keep for good."""
+        old, new = self.before, self.after
+        if not old.peak_bytes or new.peak_bytes is None:
+            return None
+        old_bytes = old.peak_bytes + steps * old.growth_bytes
+        return (new.peak_bytes + steps * new.growth_bytes) / old_bytes - 1
+
+    @property
+    def run_steps(self) -> float:
+        """The length of the run over which growth is judged."""
+        return (self.after.prediction and self.after.prediction.run_steps) or NOMINAL_STEPS
+
+    @property
+    def stops_fitting(self) -> bool:
+        """Whether B's modelled memory runs out where A's does not, even if its fit is in doubt."""
+        old, new = self.before.prediction, self.after.prediction
+        if old is None or new is None or old.memory is None:
+            return False
+        return (new.peak_overflows, new.fills_up) > (old.peak_overflows, old.fills_up)
+
+    @cached_property
+    def _moved(self) -> dict[str, str]:
+        return matching_lines(self.before.trace, self.after.trace)
+
+    @cached_property
+    def lines(self) -> list[LineChange]:
+        """The largest change comes first. A line that has only moved is not among them."""
+        old, new, kept = self.before.line_usage, self.after.line_usage, set(self._moved.values())
+        pairs = [(line, self._moved.get(line)) for line in old if line]
+        added = [(None, line) for line in new if line and line not in kept]
+        changes = []
+        for was, now in [*pairs, *added]:
+            first = old[was] if was else Usage()
+            second = new.get(now, Usage()) if now else Usage()
+            if not all(map(_same, first, second)):
+                changes.append(LineChange(was, now, first.run_time_ms, second.run_time_ms))
+        return sorted(changes, key=_size)
+
+    @cached_property
+    def new_findings(self) -> list[Finding]:
+        """The findings of B that A does not have, wherever their lines have moved."""
+        if self.before.diagnosis is None or self.after.diagnosis is None:
+            return []
+        new = list(self.after.diagnosis.findings)
+        kept = {line: line for line in self._moved.values()}
+        for old in self.before.diagnosis.findings if new else ():
+            places = _places(old, self._moved)
+            same = [each for each in new if each.kind == old.kind and places & _places(each, kept)]
+            if same:
+                new.remove(same[0])
+        return new
+
+
+def _places(finding: Finding, lines: Mapping[str, str]) -> set[str | None]:
+    """Its lines as B numbers them. A line that has no match stands for its file."""
+    if finding.source is None:
+        return {None}
+    return {lines.get(line) or file_name(line) for line in (finding.source, *finding.lines)}
+
 
 def compare_predicted(
     before: Trace, after: Trace, device: Device, what_if: Mapping[str, Any]
@@ -93,13 +195,16 @@ def compare_predicted(
     """Compare unanchored predictions of the fed step, so no measured time enters."""
     sides = []
     for trace in _listed_alike(before, after):
-        fed = trace
-        if trace.facts.step_parts:
-            fed = replace(trace, facts=replace(trace.facts, step_parts=None))
-        step = predict(fed, device, anchor=False, **{**what_if, "data_wait_ms": 0.0})
+        fed, facts = trace, trace.facts
+        if facts.step_parts or facts.occasional_costs or facts.ranks:
+            unmeasured = replace(facts, step_parts=None, occasional_costs=None, ranks=None)
+            fed = replace(trace, facts=unmeasured)
+        asked = {**what_if, **job_layout(facts, what_if), "data_wait_ms": 0.0}
+        step = predict(fed, device, anchor=False, **asked)
         loaded_ms = predict(trace, device, anchor=False, **what_if).run_time_ms
-        times_ms = ((op.recorded, op.run_time_ms) for op in step.operations)
-        sides.append(Side(trace, step.run_time_ms, _usage(trace, times_ms), step, loaded_ms))
+        usages = _usages(trace, [(op.recorded, op.run_time_ms) for op in step.operations])
+        diagnosis = Diagnosis(Estimate.around(fed, step, asked, Settings()))
+        sides.append(Side(trace, step.run_time_ms, *usages, step, loaded_ms, diagnosis))
     return _compare(*sides)
 
 
@@ -112,10 +217,10 @@ def compare_measured(before: Trace, after: Trace) -> Comparison:
             )
         hidden = (op for step in trace.records for op in step.operations if trace.listing.hides(op))
         times_ms = [(op, op.run_time_ms or 0.0) for op in trace.operations]
-        usage = _usage(trace, times_ms)
+        usage, line_usage = _usages(trace, times_ms)
         if hidden_ms := sum((op.run_time_ms or 0.0) * trace.step_weights[op.step] for op in hidden):
             usage[Signature(None, "other", BLACKLISTED, "")] = Usage(1, hidden_ms)
-        sides.append(Side(trace, trace.run_time_ms, usage))
+        sides.append(Side(trace, trace.run_time_ms, usage, line_usage))
     return _compare(*sides)
 
 
@@ -129,13 +234,25 @@ def _listed_alike(*traces: Trace) -> list[Trace]:
     return [replace(trace, listing=listing) for trace in traces]
 
 
-def _usage(trace: Trace, times_ms: Iterable[tuple[Operation, float]]) -> dict[Signature, Usage]:
-    shapes_of = PerCall(shapes)
-    grouped: dict[Signature, list[Usage]] = defaultdict(list)
+def _usages(
+    trace: Trace, times_ms: list[tuple[Operation, float]]
+) -> tuple[dict[Signature, Usage], dict[str | None, Usage]]:
+    shapes_of, origin_of = PerCall(shapes), Origins(trace)
+
+    def signature(op: Operation) -> Signature:
+        return Signature(owner(op), op.phase, op.name, shapes_of(op.call))
+
+    by_line = _usage(trace, times_ms, lambda op: users_line(origin_of(op)))
+    return _usage(trace, times_ms, signature), by_line
+
+
+def _usage(
+    trace: Trace, times_ms: Iterable[tuple[Operation, float]], key_of: Callable[[Operation], _Key]
+) -> dict[_Key, Usage]:
+    grouped: dict[_Key, list[Usage]] = defaultdict(list)
     for op, ms in times_ms:
         if share := trace.step_weights[op.step]:
-            key = Signature(owner(op), op.phase, op.name, shapes_of(op.call))
-            grouped[key].append(Usage(share, share * ms))
+            grouped[key_of(op)].append(Usage(share, share * ms))
     return {key: Usage(*map(math.fsum, zip(*parts, strict=True))) for key, parts in grouped.items()}
 
 
@@ -184,5 +301,5 @@ def _compare(before: Side, after: Side) -> Comparison:
     )
 
 
-def _size(change: OperationChange | ModuleChange) -> float:
+def _size(change: OperationChange | ModuleChange | LineChange) -> float:
     return -abs(change.change_ms)

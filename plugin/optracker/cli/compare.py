@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from optracker.analysis import units
@@ -11,9 +12,9 @@ from optracker.analysis.comparison import Comparison, compare_measured, compare_
 from optracker.capture.loading import load_trace
 from optracker.cli import flags
 from optracker.errors import OpTrackerError
-from optracker.report import terminal
-from optracker.report.changes import comparison_table
+from optracker.report import changes, terminal
 from optracker.report.changes_json import comparison_json
+from optracker.report.changes_markdown import comparison_markdown
 from optracker.trace import Trace
 
 _REGRESSION = 1
@@ -38,23 +39,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="a regression is a step that is longer by more than this, such as 5%%",
     )
-    flags.add_top(parser, 10, "modules")
+    parser.add_argument(
+        "--fail-memory-above",
+        type=_percentage,
+        metavar="PERCENT",
+        help="so is memory that is larger by more than this. With either flag, so is a step that "
+        "stops fitting",
+    )
+    flags.add_top(parser, changes.TOP, "modules and lines")
     flags.add_json(parser)
+    parser.add_argument(
+        "--markdown", action="store_true", help="print a comment for a pull request"
+    )
     flags.add_what_ifs(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.json and args.markdown:
+        raise OpTrackerError("--json and --markdown each choose the output. Give only one.")
     comparison = _compare(args)
-    limit = args.fail_above
-    regression = limit is not None and comparison.change > limit / 100
+    regressions = list(_regressions(comparison, args.fail_above, args.fail_memory_above))
     if args.json:
-        terminal.show(comparison_json(comparison, regression))
+        terminal.show(comparison_json(comparison, regressions))
     else:
-        report = comparison_table(comparison, (args.before, args.after), args.top)
-        if regression:
-            report += f"\nRegression: {units.figure(comparison.change * 100)}% is above {limit:g}%."
-        terminal.show(report)
-    return _REGRESSION if regression else 0
+        render = comparison_markdown if args.markdown else changes.comparison_table
+        terminal.show(render(comparison, (args.before, args.after), args.top, regressions))
+    return _REGRESSION if regressions else 0
+
+
+def _regressions(
+    comparison: Comparison, time_percent: float | None, memory_percent: float | None
+) -> Iterator[str]:
+    """Without a limit the command only lists, so nothing is a regression."""
+    if comparison.stops_fitting and (time_percent, memory_percent) != (None, None):
+        yield "Regression: the memory runs out."
+    if time_percent is not None and comparison.change > time_percent / 100:
+        yield f"Regression: {units.figure(comparison.change * 100)}% is above {time_percent:g}%."
+    if memory_percent is None:
+        return
+    for steps in (0, comparison.run_steps):
+        if (change := comparison.memory_change_after(steps)) is None:
+            side = "B" if comparison.before.peak_bytes else "A"
+            raise OpTrackerError(
+                f"Trace {side} does not tell its memory, so --fail-memory-above cannot judge it. "
+                "Compare the predictions of two dry runs, or leave that flag out."
+            )
+        if change > memory_percent / 100:
+            when = f" after {steps:,.0f} steps" if steps else ""
+            more = f"{units.figure(change * 100)}% more memory{when}"
+            yield f"Regression: {more} is above {memory_percent:g}%."
+            return
 
 
 def _compare(args: argparse.Namespace) -> Comparison:

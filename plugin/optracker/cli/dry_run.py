@@ -6,6 +6,7 @@ import gc
 
 from optracker.cli.run import add_overrides, check_overrides
 from optracker.errors import OpTrackerError, forgiving
+from optracker.errors.redaction import redact_config
 from optracker.integrations.scripts.progress import progress
 
 TAKES_SCRIPT = True
@@ -56,7 +57,7 @@ def _predict(args: argparse.Namespace) -> int:
     # These import torch, which --help does without.
     from optracker.analysis.planning import at_largest_batches
     from optracker.integrations.mlflow.runs import Destination
-    from optracker.integrations.publishing import publish
+    from optracker.integrations.publishing import Publisher
     from optracker.integrations.scripts.dry import DryJob
     from optracker.integrations.scripts.understood import understood
     from optracker.report import logged, ranking, terminal
@@ -78,7 +79,9 @@ def _predict(args: argparse.Namespace) -> int:
             with forgiving("The largest batches were not found"):
                 plan = at_largest_batches(trace, settings, {"gpus": [settings.gpus or 1]})
         metrics = logged.largest_batch_metrics(plan) if plan else None
-        published = publish(trace, settings, destination, extra_metrics=metrics)
+        entries = list(logged.config_entries(redact_config(job.config)))
+        publisher = Publisher(settings, destination, overrides=entries)
+        published = publisher.finish(trace, "FINISHED", metrics)
     if plan:
         terminal.show(f"\n{ranking.plan_table(plan, len(plan.estimates), batches=True)}")
     is_whole = published.assessment and published.folder and bool(plan) == job.wants_largest_batch

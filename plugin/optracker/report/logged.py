@@ -6,7 +6,7 @@ tables. A figure that is unknown has no key.
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from optracker.analysis import Assessment, units
 from optracker.analysis.assessment import unmodelled_share
@@ -20,6 +20,7 @@ from optracker.settings import Settings
 from optracker.trace import Trace
 
 _KEY_LENGTH = 100
+_CONFIG = "config"
 
 
 def metrics(assessment: Assessment) -> dict[str, float]:
@@ -82,7 +83,11 @@ def tags(assessment: Assessment) -> dict[str, str]:
 def params(
     settings: Settings, trace: Trace, assessment: Assessment | None, overrides: Sequence[str] = ()
 ) -> dict[str, str]:
-    """The same keys for every run, so that MLflow's tables show only what differs."""
+    """The same keys for every run, so that MLflow's tables show only what differs.
+
+    Args:
+        overrides: KEY=VALUE, as the user gave them or as `config_entries` does.
+    """
     listing = settings.listing
     values = {name: getattr(settings, name) for name in Settings.names()}
     for name in ("enabled", "output_dir", "blacklist"):
@@ -99,8 +104,22 @@ def params(
     pairs = (override.partition("=") for override in overrides)
     return {
         **{f"optracker/{name}": _shown(value) for name, value in values.items()},
-        **{f"hydra/{key_part(key.lstrip('+'))}": value for key, _, value in pairs},
+        **{_override_key(key): value for key, _, value in pairs},
     }
+
+
+def config_entries(config: Mapping[str, object], key: str = _CONFIG) -> Iterator[str]:
+    """A job's config as KEY=VALUE, under the keys that a Lightning logger gives it."""
+    for name, value in config.items():
+        inner = f"{key}/{key_part(str(name))}"
+        if isinstance(value, Mapping):
+            yield from config_entries(value, inner)
+        else:
+            yield f"{inner}={value}"
+
+
+def _override_key(key: str) -> str:
+    return key if key.startswith(f"{_CONFIG}/") else f"hydra/{key_part(key.lstrip('+'))}"
 
 
 def _shown(value: object) -> str:

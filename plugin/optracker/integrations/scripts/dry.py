@@ -46,6 +46,7 @@ class DryJob(NamedTuple):
         folder: Where its own modules are.
         settings: Gives ours, from those of an OpTrackerCallback that the job has.
         script: Its path, as the user typed it.
+        config: The sections that the job is built from, if the configs describe it.
     """
 
     name: str
@@ -57,6 +58,7 @@ class DryJob(NamedTuple):
     stage: str = "train"
     wants_largest_batch: bool = False
     script: str | None = None
+    config: Mapping[str, Any] = {}
 
     @classmethod
     def of_script(
@@ -85,6 +87,7 @@ class DryJob(NamedTuple):
             lambda *_: workload.settings.with_overrides(),
             stage,
             largest,
+            config={"model": workload.model, "data": workload.data, "trainer": workload.trainer},
         )
 
     def trace(self) -> tuple[Trace, Settings]:
