@@ -2,13 +2,12 @@
 
 from collections import Counter
 
-from optracker.analysis import units
 from optracker.analysis.labels import short_source
 from optracker.prediction import Prediction
+from optracker.prediction.growth import amount
 from optracker.prediction.memory import HeldTensor, Holder, Memory, Moment
-from optracker.trace import dtype_bytes
+from optracker.prediction.passes.chunks import is_loss
 
-_LOSSES = ("cross_entropy", "log_softmax", "logsoftmax", "nll_loss", "nllloss", "kl_div")
 _NOUNS = {
     "parameter": "weights",
     "buffer": "buffers",
@@ -49,31 +48,19 @@ def peak_sentence(step: Prediction) -> str | None:
     return f"Memory peaks {_place(memory, peak)}: {amount(size_bytes)} of {noun}{origin}."
 
 
-def amount(size_bytes: float) -> str:
-    if size_bytes < units.GIB:
-        return f"{units.figure(size_bytes / 2**20, 2)} MiB"
-    return f"{units.gib(size_bytes)} GiB"
-
-
 def _place(memory: Memory, peak: Moment) -> str:
     if memory.in_validation:
         return "in validation"
-    return (
-        "in the loss" if peak.operation and _is_loss(peak.operation.name) else _PHASES[peak.phase]
-    )
-
-
-def _is_loss(name: str | None) -> bool:
-    return name is not None and any(word in name.lower() for word in _LOSSES)
+    return "in the loss" if peak.operation and is_loss(peak.operation.name) else _PHASES[peak.phase]
 
 
 def _lines_by_noun(memory: Memory) -> dict[str, Counter[str | None]]:
     held = [(holder, tensor) for holder in memory.holders for tensor in holder.tensors]
-    logits = max((_elements(tensor) for _, tensor in held if _is_loss(tensor.operator)), default=0)
+    logits = max((tensor.elements for _, tensor in held if is_loss(tensor.operator)), default=0)
 
     def noun_of(holder: Holder, tensor: HeldTensor) -> str:
         # Labels that are shifted by one make the loss's tensors a little smaller.
-        is_alike = abs(_elements(tensor) - logits) <= 0.02 * logits
+        is_alike = abs(tensor.elements - logits) <= 0.02 * logits
         is_logits = is_alike and holder.role == "activation" and len(holder.module_bytes) < 2
         return "logits" if is_logits else _NOUNS[holder.role]
 
@@ -83,7 +70,3 @@ def _lines_by_noun(memory: Memory) -> dict[str, Counter[str | None]]:
     for noun, line, size_bytes in sizes:
         lines.setdefault(noun, Counter())[line] += size_bytes
     return lines
-
-
-def _elements(tensor: HeldTensor) -> float:
-    return tensor.size_bytes / dtype_bytes(tensor.dtype or "float32")

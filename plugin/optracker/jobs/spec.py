@@ -40,6 +40,7 @@ class JobSpec:
     embedding_modules: tuple[str, ...] | None = None
     sharded_modules: tuple[str, ...] | None = None
     checkpointed_modules: tuple[str, ...] | None = None
+    idle_checkpointed_modules: tuple[str, ...] | None = None
     compiled_modules: tuple[str, ...] | None = None
     planned_steps: int | None = None
     steps_follow_epochs: bool | None = None

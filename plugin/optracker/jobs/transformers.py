@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from optracker.jobs.accelerate import from_fsdp_plugin
@@ -81,11 +82,7 @@ def from_models(model: Any) -> JobSpec:
 
     The switch does nothing in eval mode, in which `from_pretrained` leaves a model.
     """
-    found: dict[str, Any] = {}
-    for path, module in model.named_modules():
-        is_inside = any(not outer or path.startswith(f"{outer}.") for outer in found)
-        if is_kind(module, "PreTrainedModel") and not is_inside:
-            found[path] = module
+    found = _outermost(model, lambda module: is_kind(module, "PreTrainedModel"))
     has_switch = [m.supports_gradient_checkpointing and m.training for m in found.values()]
     names = {}
     if found and all(has_switch):
@@ -95,8 +92,23 @@ def from_models(model: Any) -> JobSpec:
     return JobSpec(
         transformers_models=tuple(found) or None,
         embedding_modules=tuple(path for path, m in model.named_modules() if m in ends) or None,
+        idle_checkpointed_modules=tuple(_outermost(model, _skips_checkpointing)) or None,
         names=names,
     )
+
+
+def _outermost(model: Any, is_wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for path, module in model.named_modules():
+        is_inside = any(not outer or path.startswith(f"{outer}.") for outer in found)
+        if not is_inside and is_wanted(module):
+            found[path] = module
+    return found
+
+
+def _skips_checkpointing(module: Any) -> bool:
+    is_on = any(vars(module).get(name) is True for name in (_SWITCH, _NEW_SWITCH))
+    return is_on and not module.training
 
 
 def untied_embeddings(model: Any) -> list[Any]:

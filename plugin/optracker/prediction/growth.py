@@ -55,13 +55,17 @@ class Kept(NamedTuple):
         return math.isfinite(self.kept_steps)
 
     @property
+    def rate(self) -> str:
+        unit = "validation batch" if self.recorded.in_validation else "step"
+        return f"grows by {amount(self.size_bytes)} in every {unit}"
+
+    @property
     def cause(self) -> str:
         """Such as "self.outputs at train.py:58 grows by 4.0 MiB in every step"."""
         growth = self.recorded
         line = f" at {PurePath(growth.source).name}" if growth.source else ""
         subject = growth.holder or ("what is made" if line else "the allocator's total")
-        unit = "validation batch" if growth.in_validation else "step"
-        return f"{subject}{line} grows by {_amount(self.size_bytes)} in every {unit}"
+        return f"{subject}{line} {self.rate}"
 
 
 def kept_on_target(
@@ -137,11 +141,11 @@ def growth_notes(kept: Iterable[Kept]) -> Iterator[str]:
             yield f"{cause}. No release was seen, but one may come."
         elif (held_bytes := each.held_bytes(None)) >= _NOTABLE_BYTES or growth.is_assumed:
             end = "each validation ends" if growth.in_validation else "each epoch ends"
-            until = f"until {end}" if growth.is_assumed else f"up to {_amount(held_bytes)}"
+            until = f"until {end}" if growth.is_assumed else f"up to {amount(held_bytes)}"
             assumed = ", as the script suggests" if growth.is_assumed else ""
             yield f"{cause} {until}{assumed}. The peak counts that."
 
 
-def _amount(size_bytes: float) -> str:
+def amount(size_bytes: float) -> str:
     power = min(max(int(math.log2(max(size_bytes, 1))) // 10, 1), 3)
     return f"{size_bytes / 1024**power:,.1f} {'KMG'[power - 1]}iB"

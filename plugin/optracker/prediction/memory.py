@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-from optracker.trace import Operation
+from optracker.trace import Operation, dtype_bytes
 
 NOT_SPLIT = "not split"
 """The role of the bytes of which a profile tells only the total."""
@@ -24,6 +24,10 @@ class HeldTensor(NamedTuple):
     operator: str | None
     count: int  # type: ignore[assignment]
 
+    @property
+    def elements(self) -> float:
+        return self.size_bytes / dtype_bytes(self.dtype or "float32")
+
 
 class Holder(NamedTuple):
     """What one line of one module keeps alive at the peak, or an allowance.
@@ -31,7 +35,7 @@ class Holder(NamedTuple):
     Attributes:
         role: As docs/memory.md lists them.
         module: Equal blocks are summed, as in "blocks.[0-11].mlp".
-        source: The line that made the tensors. For weights it is the first that uses them.
+        source: The user's line that made the tensors, or the first that uses a weight.
         tensors: The largest first. An allowance has none.
         module_bytes: The size again, by the real name of each module that `module` stands for.
     """

@@ -117,7 +117,8 @@ class _Names:
                 node, module = self._weight_users.get(value.parameter), parameter.module
         operator = maker and (maker.action.call.name or graph.operations[maker.op].name)
         tensor = HeldTensor(int(value.size_bytes), value.dtype, shape, operator or None, 1)
-        return role, module, graph.operations[node.op].source if node else None, tensor
+        op = graph.operations[node.op] if node else None
+        return role, module, (op.caller or op.source) if op else None, tensor
 
     def family(self, module: str | None) -> Hashable:
         """Equal for modules whose names differ only in the numbers of blocks with equal weights."""
