@@ -35,16 +35,20 @@ def peak_sentence(step: Prediction) -> str | None:
     if memory.not_split_bytes:
         return f"The profile does not tell what holds {amount(memory.not_split_bytes)} of the peak."
     peak = next((moment for moment in memory.course if moment.is_peak), None)
-    lines = _lines_by_noun(memory)
-    if peak is None or not lines:
+    found = _by_noun(memory)
+    if peak is None or not found:
         return None
-    noun = max(lines, key=lambda noun: lines[noun].total())
-    size_bytes, [(line, line_bytes)] = lines[noun].total(), lines[noun].most_common(1)
-    origin = ""
-    if line and noun not in ("weights", "gradients", "optimizer state"):
-        is_all = noun == "logits" or amount(line_bytes) == amount(size_bytes)
-        share = "" if is_all else f", {amount(line_bytes)} of them"
-        origin = f"{share} from {short_source(line)}"
+    noun = max(found, key=lambda noun: found[noun].total())
+    size_bytes, origin = found[noun].total(), ""
+    [(largest, largest_bytes)] = found[noun].most_common(1)
+    if largest.source and noun not in ("weights", "gradients", "optimizer state"):
+        line_bytes = sum(n for each, n in found[noun].items() if each.source == largest.source)
+        origin = f" from {short_source(largest.source)}"
+        if noun != "logits" and amount(line_bytes) != amount(size_bytes):
+            origin = f", {amount(line_bytes)} of them{origin}"
+        elif noun != "logits" and largest.module and largest_bytes < size_bytes:
+            # One line calls the whole model, so a module tells more.
+            origin = f", {amount(largest_bytes)} of them in {largest.module}"
     return f"Memory peaks {_place(memory, peak)}: {amount(size_bytes)} of {noun}{origin}."
 
 
@@ -54,7 +58,7 @@ def _place(memory: Memory, peak: Moment) -> str:
     return "in the loss" if peak.operation and is_loss(peak.operation.name) else _PHASES[peak.phase]
 
 
-def _lines_by_noun(memory: Memory) -> dict[str, Counter[str | None]]:
+def _by_noun(memory: Memory) -> dict[str, Counter[Holder]]:
     held = [(holder, tensor) for holder in memory.holders for tensor in holder.tensors]
     logits = max((tensor.elements for _, tensor in held if is_loss(tensor.operator)), default=0)
 
@@ -64,9 +68,11 @@ def _lines_by_noun(memory: Memory) -> dict[str, Counter[str | None]]:
         is_logits = is_alike and holder.role == "activation" and len(holder.module_bytes) < 2
         return "logits" if is_logits else _NOUNS[holder.role]
 
-    sizes = [(noun_of(h, t), h.source, t.size_bytes * t.count) for h, t in held]
-    sizes += [(_NOUNS[h.role], h.source, h.size_bytes) for h in memory.holders if h.role == "kept"]
-    lines: dict[str, Counter[str | None]] = {}
-    for noun, line, size_bytes in sizes:
-        lines.setdefault(noun, Counter())[line] += size_bytes
-    return lines
+    sizes = [(noun_of(h, t), h, t.size_bytes * t.count) for h, t in held]
+    sizes += [(_NOUNS[h.role], h, h.size_bytes) for h in memory.holders if h.role == "kept"]
+    found: dict[str, Counter[Holder]] = {}
+    for noun, holder, size_bytes in sizes:
+        found.setdefault(noun, Counter())[holder._replace(tensors=(), module_bytes=())] += (
+            size_bytes
+        )
+    return found

@@ -132,7 +132,7 @@ def checkpointing(job: Job) -> Iterator[Lead]:
         yield Lead(
             "idle_checkpointing",
             f"Checkpointing is on and does nothing, since {module or 'the model'} is in eval mode.",
-            f"Call .train() on it{', which also switches dropout on' if drops else ''}.",
+            f"Call .train() before training{', which also switches dropout on' if drops else ''}.",
             Fix({"checkpointing": "full"}),
             module=module,
             changes_arithmetic=drops,
