@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from optracker.analysis.folding import Layer
 from optracker.analysis.labels import module_label, owner
 from optracker.prediction import Prediction
-from optracker.prediction.anchor.timeline import is_collective
-from optracker.prediction.operations import BLACKLISTED
+from optracker.prediction.operations import BLACKLISTED, COMMUNICATION, outside_owner
 from optracker.trace import Operation, Trace
 
 PHASES = ("forward", "backward", "optimizer", "other")
@@ -39,15 +38,16 @@ def _computing_ms(step: Prediction) -> dict[str, float]:
     if step.anchored and step.communication_ms:
         steps = len({op.step for op in step.operations})
         for op in step.operations:
-            kept_ms = sum(k.duration_us / 1e3 for k in op.recorded.kernels if is_collective(k))
-            if kept_ms <= op.run_time_ms:  # else modelled ones took their place
-                phase_ms[op.phase] = max(phase_ms[op.phase] - kept_ms / steps, 0.0)
+            if outside_owner(op.recorded) == COMMUNICATION:
+                phase_ms[op.phase] = max(phase_ms[op.phase] - op.run_time_ms / steps, 0.0)
     return phase_ms
 
 
 def layer_label(op: Operation, layers: Mapping[str, Layer]) -> str:
     if op.call.name == BLACKLISTED:
         return BLACKLISTED
+    if outside := outside_owner(op):
+        return outside
     module = owner(op)
     return module_label(None if module is None else layers[module].path, op.phase)
 

@@ -22,6 +22,7 @@ class _GroupKey(NamedTuple):
     phase: str
     shapes: str
     source: str
+    caller: str = ""
 
 
 @dataclass(slots=True)
@@ -87,7 +88,7 @@ def _work(call: Call) -> tuple[float, float]:
 
 
 def group_operations(assessment: Assessment) -> list[OperationGroup]:
-    """OperationGroup the operations by folded module, name, phase, shapes and line."""
+    """Group the operations by folded module, name, phase, shapes and line."""
     layers, gpus = assessment.layers, len(assessment.estimates)
     weights = assessment.trace.step_weights
     shapes_of, origin_of = PerCall(shapes), Origins(assessment.trace)
@@ -99,7 +100,9 @@ def group_operations(assessment: Assessment) -> list[OperationGroup]:
         label = layer_label(op, layers)
         origin = origin_of(op)
         of = "" if origin is op else f"of {origin.name} "
-        key = _GroupKey(label, op.name, op.phase, of + shapes_of(origin.call), op.source or "")
+        name = f"{op.name} (recomputed)" if op.recomputed else op.name
+        lines = op.source or "", op.caller or ""
+        key = _GroupKey(label, name, op.phase, of + shapes_of(origin.call), *lines)
         if key not in groups:
             module = owner(op)
             groups[key] = OperationGroup.empty(

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from optracker.trace import Argument, Call, Operation, TensorSpec, Trace, tensors_in
+from optracker.prediction.operations import outside_owner
+from optracker.trace import Call, Operation, Trace, tensors_in
+from optracker.trace.arguments import arguments_text, joined
 
 T = TypeVar("T")
-
-_SHOWN_ITEMS = 8
 
 
 class PerCall(Generic[T]):
@@ -24,26 +24,15 @@ class PerCall(Generic[T]):
         return known[1]
 
 
-def _joined(texts: list[str]) -> str:
-    more = len(texts) - _SHOWN_ITEMS
-    return ", ".join([*texts[:_SHOWN_ITEMS], f"+{more} more"] if more > 0 else texts)
-
-
-def _argument(value: Argument) -> str:
-    if isinstance(value, tuple) and not isinstance(value, TensorSpec):
-        return f"[{_joined(list(map(_argument, value)))}]"
-    return repr(value)
-
-
 def arguments(call: Call) -> str:
     """A call's arguments as text: "float32[8, 16], None, [1, 1]". Long lists are cut."""
-    return ", ".join(map(_argument, call.inputs))
+    return arguments_text(call.inputs)
 
 
 def shapes(call: Call) -> str:
     """The tensors' shapes alone: "8x16, 4x16"."""
     tensors = tensors_in(call.inputs)
-    return _joined(["x".join(map(str, tensor.shape)) or "scalar" for tensor in tensors])
+    return joined(["x".join(map(str, tensor.shape)) or "scalar" for tensor in tensors])
 
 
 def short_source(source: str) -> str:
@@ -81,4 +70,4 @@ class Origins:
 
 def owner(op: Operation) -> str | None:
     """The module whose forward or backward this is. A GPU updates all parameters together."""
-    return None if op.phase == "optimizer" else op.module
+    return None if op.phase == "optimizer" or outside_owner(op) else op.module

@@ -30,6 +30,9 @@ OPERATION_COLUMNS = (
     "measured_bytes_per_s",
     "predicted_flops_per_s",
     "predicted_bytes_per_s",
+    "caller",
+    "recomputed",
+    "added",
 )
 PREDICTION_COLUMNS = ("gpu", "step_ms", "fits", "low_ms", "high_ms", "cost_usd")
 
@@ -62,6 +65,9 @@ def operations_csv(assessment: Assessment) -> str:
                 _number(measured.get("bytes_per_s")),
                 _number(figures.get("flops_per_s")),
                 _number(figures.get("bytes_per_s")),
+                _text(op.caller),
+                "yes" if op.recomputed else "no",
+                "yes" if predicted.added else "no",
             )
         )
     return _csv(OPERATION_COLUMNS, rows)

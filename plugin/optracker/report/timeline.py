@@ -50,7 +50,10 @@ def _title(name: str, pid: int, tid: int | None = None) -> str:
 
 
 def _place(op: Operation, inputs: str) -> str:
-    return f'"module":{_quoted(op.module)},"source":{_quoted(op.source)},"inputs":{inputs}'
+    place = f'"module":{_quoted(op.module)},"source":{_quoted(op.source)},"inputs":{inputs}'
+    if op.caller:
+        place += f',"caller":{_quoted(op.caller)}'
+    return f'{place},"recomputed":true' if op.recomputed else place
 
 
 def _predicted_events(step: Prediction) -> Iterator[str]:

@@ -7,10 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from optracker.trace.arguments import arguments_text
 from optracker.trace.calls import Argument, Call
 
 Phase = Literal["forward", "backward", "optimizer", "other"]
 Role = Literal["parameter", "buffer", "gradient", "optimizer_state", "input", "activation"]
+
+
+_COLUMNS = ("step", "name", "phase", "module", "source", "caller", "recomputed", "run_time_ms")
 
 
 class Kernel(NamedTuple):
@@ -75,6 +79,7 @@ class Operation:
             A line that runs the whole step, such as `trainer.train()`, does not count.
     """
 
+    name: str = field(init=False)
     call: Call
     step: int
     phase: Phase
@@ -99,9 +104,8 @@ class Operation:
     nested_reads: tuple[int | None, ...] = ()
     caller: str | None = None
 
-    @property
-    def name(self) -> str:
-        return self.call.name
+    def __post_init__(self) -> None:
+        self.name = self.call.name
 
     @property
     def inputs(self) -> tuple[Argument, ...]:
@@ -114,6 +118,11 @@ class Operation:
     def place_at(self, other: "Operation") -> None:
         """Take the module and the lines of another operation."""
         self.module, self.source, self.caller = other.module, other.source, other.caller
+
+    def as_row(self) -> dict[str, object]:
+        """The columns of `to_pandas`."""
+        own = {name: getattr(self, name) for name in _COLUMNS}
+        return {**own, "inputs": arguments_text(self.inputs), **self.metrics}
 
     def __repr__(self) -> str:
         return f"Operation({self.name!r}, step={self.step}, {self.phase}, module={self.module!r})"

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from optracker.trace.contents import Contents
 from optracker.trace.file import read_contents, write_contents
+from optracker.trace.frames import OperationList
 from optracker.trace.steps import Operation
 
 
@@ -20,9 +21,10 @@ class Trace(Contents):
         return [step.index for step in self.records]
 
     @cached_property
-    def operations(self) -> list[Operation]:
+    def operations(self) -> OperationList[Operation]:
         """The operations of all steps, less the blacklisted ones."""
-        return [op for step in self.records for op in step.operations if not self.listing.hides(op)]
+        every = (op for step in self.records for op in step.operations)
+        return OperationList(op for op in every if not self.listing.hides(op))
 
     @cached_property
     def step_weights(self) -> dict[int, float]:

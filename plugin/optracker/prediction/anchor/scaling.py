@@ -7,6 +7,7 @@ asked for, and the origin as recorded. What the model gets wrong on both cancels
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from optracker.devices import Device
 from optracker.parsing import PRECISIONS
@@ -14,6 +15,7 @@ from optracker.prediction.anchor.operations import Change, Scaler
 from optracker.prediction.anchor.origin import Origin, has_shapes
 from optracker.prediction.anchor.pace import find_pace
 from optracker.prediction.anchor.roles import Role, trace_roles
+from optracker.prediction.anchor.rows import measured_rows
 from optracker.prediction.anchor.timeline import Pace, Timeline
 from optracker.prediction.features import FEATURES
 from optracker.prediction.graph.unfold import unfolded_operations
@@ -120,7 +122,8 @@ def anchor_steps(
             host = host_ms / (on_origin.replay.host_ms or 1)
             tasks = _in_modelled_order(on_target, operations, host)
             replay = Replay(tasks, on_target.replay.transfers)
-        result.steps.append(TimedStep(step, on_target.graph, replay, entries, operations))
+        rows = partial(measured_rows, on_target, on_origin, operations, roles, scaler.kernels_ms)
+        result.steps.append(TimedStep(step, on_target.graph, replay, entries, operations, rows))
     return result
 
 

@@ -13,6 +13,7 @@ from optracker.costs import count
 from optracker.prediction.graph import (
     ACCUMULATE_GRAD,
     AUTOCAST,
+    FSDP_COPY,
     HOST,
     NOTHING,
     UNKNOWN,
@@ -180,6 +181,8 @@ class _Builder:
             call, is_update, trace.ran_on_gpu or (trace.tells_devices and not is_update)
         )
         action = Action(call, () if on_host else count(call), dispatch, reads_back(call))
+        if call.name.startswith("fsdp::"):  # its hooks run inside any autograd node
+            return action.listed_as(FSDP_COPY)
         if call.name == ACCUMULATE_GRAD and self._is_no_weight(call):
             return replace(action, call=call._replace(name="gradient of an input"))
         return action

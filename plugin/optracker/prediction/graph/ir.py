@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from optracker.costs import Work, count
@@ -92,6 +92,7 @@ class Action:
         syncs: Whether the host waits for its end.
         collective: A collective. It runs beside the kernels until a node reads its result.
         only_in: In a folded block, the copies in which it runs. Empty means in all of them.
+        added: Its row in listings, if it is no part of its node's operation.
     """
 
     call: Call
@@ -100,6 +101,7 @@ class Action:
     syncs: bool = False
     collective: CollectiveOp | None = None
     only_in: frozenset[int] = frozenset()
+    added: "Added | None" = None
 
     @classmethod
     def of(cls, name: str, *works: Work) -> "Action":
@@ -109,6 +111,10 @@ class Action:
     def calling(self, call: Call) -> "Action":
         return replace(self, call=call, works=count(call))
 
+    @lru_cache(maxsize=4096)  # noqa: B019, since equal nodes must go on sharing one action
+    def listed_as(self, added: "Added") -> "Action":
+        return replace(self, added=added)
+
     @property
     def has_product(self) -> bool:
         return any(work.is_product for work in self.works)
@@ -117,6 +123,25 @@ class Action:
 NOTHING = Action(Call(""))
 AUTOCAST = "autocast"  # the name of the call that makes one of its copies
 ACCUMULATE_GRAD = "AccumulateGrad"
+FUSED = "fused"  # the name of a kernel that the compiler makes of several nodes
+
+
+class Added(NamedTuple):
+    """Work that is listed in a row of its own, apart from the recorded operation beside it.
+
+    Attributes:
+        owner: What stands in for its module, if it does not work for that operation's.
+        has_line: Whether that operation's line is its cause.
+    """
+
+    name: str
+    owner: str | None = None
+    has_line: bool = True
+
+
+BATCH_COPY = Added("copy of the batch", "(copy to GPU)")
+DDP_COPY = Added("DDP's copy", "(DDP)", has_line=False)
+FSDP_COPY = Added("FSDP's copy", "(FSDP)", has_line=False)
 
 
 class Node(NamedTuple):
@@ -148,9 +173,21 @@ class Node(NamedTuple):
         return tuple.__new__(Node, (action, *self[1:]))  # twice as fast as the constructor
 
     def beside(
-        self, action: Action, reads: Iterable[int] = (), writes: Iterable[int] = ()
+        self,
+        action: Action,
+        reads: Iterable[int] = (),
+        writes: Iterable[int] = (),
+        added: Added | None = None,
     ) -> "Node":
-        """A new node that counts for the same operation."""
+        """A new node at the same operation.
+
+        A call with inputs, such as autocast's cast, is a part of that operation. Kernels under a
+        bare name are listed apart: as `added` says, or else by that name.
+        """
+        if not (added or action.added or action.call.inputs) and action.works:
+            added = Added(action.call.name)
+        if added is not None:
+            action = action.listed_as(added)
         return Node(
             action, self.op, self.stage, tuple(reads), tuple(writes), (), (), self.forward_id
         )

@@ -126,4 +126,6 @@ def _conversion(elements: float, dtype: str, in_backward: bool) -> tuple[Action,
     ]
     if in_backward:  # on average, three of backward's four operands lie the wrong way round
         cast.append(streaming("transpose", 0.75 * elements, _FP8, 2))
-    return Action(Call("scale"), scale, "operator"), Action(Call("to fp8"), tuple(cast), "operator")
+    return Action(Call("scale for fp8"), scale, "operator"), Action(
+        Call("to fp8"), tuple(cast), "operator"
+    )

@@ -12,7 +12,7 @@ from optracker.costs.arguments import has_tensor, integer, tensor, tensor_list
 from optracker.costs.attention import SDPA
 from optracker.costs.registry import backward_of
 from optracker.prediction.feature import Feature, Rewrite
-from optracker.prediction.graph import AUTOCAST, Action, Draft, Graph, Node, Value
+from optracker.prediction.graph import AUTOCAST, BATCH_COPY, Action, Draft, Graph, Node, Value
 from optracker.prediction.options import parse_version
 from optracker.prediction.syncs import touches_gpu
 from optracker.trace import Call, Trace, dtype_bytes
@@ -191,7 +191,7 @@ def _upload_batch(draft: Draft) -> None:
             if draft.values[node.reads[0]].role == "input" and batch not in moved and spec.shape:
                 moved.add(batch)
                 copy = Work("transfer", spec.dtype, 0, spec.size_bytes, spec.numel)
-                upload = node.beside(Action.of("upload", copy), node.reads, node.writes)
+                upload = node.beside(Action.of("upload", copy), node.reads, node.writes, BATCH_COPY)
                 draft.before[at].append(upload)
                 draft.nodes[at] = node._replace(writes=())
 

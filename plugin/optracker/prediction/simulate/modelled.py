@@ -1,10 +1,10 @@
 """A graph as the model alone times it on one GPU, without any measurement."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
-from typing import NamedTuple
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from optracker.costs.registry import UNKNOWN
 from optracker.devices import Device
@@ -21,6 +21,9 @@ from optracker.prediction.timing.spreads import is_grouped
 from optracker.prediction.timing.terms import Target
 from optracker.trace import Operation, Step
 from optracker.trace.caching import computed_once
+
+if TYPE_CHECKING:
+    from optracker.prediction.simulate.rows import Row
 
 # NCCL's kernels take SMs and bandwidth from those beside them. Judged: one GPU cannot show it.
 DRAG = 0.15
@@ -79,7 +82,10 @@ class EqualNodes(NamedTuple):
 
 
 class TimedStep:
-    """A step on one GPU. `entries` hold the times of `replay` in a form that is easy to sum."""
+    """A step on one GPU. `entries` hold the times of `replay` in a form that is easy to sum.
+
+    A step that was scaled from a measured one brings its `operations`, and lists its own `rows`.
+    """
 
     def __init__(
         self,
@@ -88,25 +94,36 @@ class TimedStep:
         replay: Replay,
         entries: list[EqualNodes],
         operations: list[KernelTime] | None = None,
+        rows: "Callable[[], list[Row]] | None" = None,
     ) -> None:
         self.step, self.graph, self.replay, self.entries = step, graph, replay, entries
-        self._operations = operations
+        self._operations, self.rows = operations, rows
+        self._sums: dict[tuple[int, ...], KernelTime] = {}
 
     @property
     def operations(self) -> list[KernelTime]:
         """The time of each recorded operation, from all the nodes that count for it."""
         if self._operations is None:
-            numbers: list[tuple[int, ...]] = [()] * len(self.step.operations)
-            kinds, _, (pieces, sequence), _ = _schedule(self.graph)
-            order = (number for _, piece in sequence for number in pieces[piece])
-            for op, number in zip(unfolded_operations(self.graph), order, strict=True):
-                numbers[op] += (number,)
-            sums = dict.fromkeys(numbers, KernelTime())
-            for alike in sums:
-                for number in alike:
-                    sums[alike] = sums[alike].plus(self.entries[number].timed, kinds[number].times)
-            self._operations = [sums[alike] for alike in numbers]
+            places: list[tuple[int, ...]] = [()] * len(self.step.operations)
+            for place, op in enumerate(unfolded_operations(self.graph)):
+                places[op] += (place,)
+            self._operations = list(map(self.time_at, places))
         return self._operations
+
+    def time_at(self, places: Iterable[int]) -> KernelTime:
+        """The modelled time of the nodes at some places of the unfolded graph."""
+        numbers = tuple(map(self._kind_at.__getitem__, places))
+        if numbers not in self._sums:
+            total, kinds = KernelTime(), _schedule(self.graph).kinds
+            for number in numbers:
+                total = total.plus(self.entries[number].timed, kinds[number].times)
+            self._sums[numbers] = total
+        return self._sums[numbers]
+
+    @cached_property
+    def _kind_at(self) -> list[int]:
+        pieces, sequence = _schedule(self.graph).order
+        return [number for _, piece in sequence for number in pieces[piece]]
 
 
 class _Kind(NamedTuple):

@@ -7,11 +7,13 @@ from statistics import fmean
 
 from optracker.costs import metrics_of
 from optracker.prediction.graph import Graph
-from optracker.prediction.operations import BLACKLISTED, PredictedOperation
+from optracker.prediction.operations import BLACKLISTED, AddedOperation, PredictedOperation
 from optracker.prediction.simulate.modelled import KernelTime, TimedStep
+from optracker.prediction.simulate.replay import Task
+from optracker.prediction.simulate.rows import modelled_rows
 from optracker.trace import Call, Listing, Operation, tensors_in
 from optracker.trace.caching import computed_once
-from optracker.trace.listing import does_no_work
+from optracker.trace.frames import OperationList
 
 
 @dataclass
@@ -34,7 +36,7 @@ def add_up(steps: Sequence[TimedStep]) -> Totals:
         for timed, runs, stage, op in step.entries:
             weight, (_, device_ms, syncs) = share * runs, timed.task
             if syncs:
-                totals.syncs[op.source or op.name] += weight
+                totals.syncs[op.caller or op.source or op.name] += weight
             if not device_ms:
                 continue
             totals.phase_ms[stage.replace("rerun", "backward")] += weight * device_ms
@@ -57,11 +59,13 @@ def step_weights(steps: Sequence[TimedStep]) -> list[float]:
     return [step.step.weight / total if total else 1 / len(steps) for step in steps]
 
 
-def list_operations(steps: Sequence[TimedStep], listing: Listing) -> list[PredictedOperation]:
-    listed = []
+def list_operations(
+    steps: Sequence[TimedStep], listing: Listing
+) -> OperationList[PredictedOperation]:
+    listed = OperationList[PredictedOperation]()
     for step in steps:
         hidden = []
-        for op, timed in _without_work_on_views(step):
+        for _, op, timed, _ in step.rows() if step.rows else modelled_rows(step):
             if not listing.hides(op):
                 listed.append(_listed(op, timed, listing))
             elif timed.task.device_ms:
@@ -71,27 +75,11 @@ def list_operations(steps: Sequence[TimedStep], listing: Listing) -> list[Predic
         if hidden:
             line = Operation(Call(BLACKLISTED), step.step.index, "other")
             ms, flops, moved_bytes, launches = map(sum, zip(*hidden, strict=True))
-            listed.append(
-                PredictedOperation(line, ms, flops, moved_bytes, round(launches), True, {})
+            timed = KernelTime(
+                Task(0.0, ms), flops=flops, moved_bytes=moved_bytes, launches=launches
             )
+            listed.append(_listed(line, timed, Listing(metrics=())))
     return listed
-
-
-def _without_work_on_views(step: TimedStep) -> list[tuple[Operation, KernelTime]]:
-    """No listing shows a view, so what a pass put beside one counts for the operation before."""
-    pairs = list(zip(step.step.operations, step.operations, strict=True))
-    working = next((at for at, (op, _) in enumerate(pairs) if not does_no_work(op.call)), None)
-    for at, (op, timed) in enumerate(pairs):
-        if not timed.task.device_ms or working is None:
-            continue
-        if op.kernels or not does_no_work(op.call):
-            working = at
-        else:
-            pairs[working], pairs[at] = (
-                (pairs[working][0], pairs[working][1].plus(timed)),
-                (op, KernelTime()),
-            )
-    return pairs
 
 
 def _listed(op: Operation, timed: KernelTime, listing: Listing) -> PredictedOperation:
@@ -99,8 +87,12 @@ def _listed(op: Operation, timed: KernelTime, listing: Listing) -> PredictedOper
     judged_ms = device_ms if op.run_time_ms is None else op.run_time_ms
     wanted = listing.metrics if judged_ms > listing.metrics_threshold_ms else ()
     metrics = metrics_of(timed.counted_flops, timed.moved_bytes, device_ms, wanted)
+    place = (op.step, op.name, op.phase, op.module, op.source, op.caller)
+    marks = (op.recomputed, isinstance(op, AddedOperation))
     figures = (device_ms, timed.counted_flops, timed.moved_bytes, round(timed.launches))
-    return PredictedOperation(op, *figures, not timed.unmodelled_ms, metrics)
+    return PredictedOperation._make(
+        (*place, *marks, *figures, not timed.unmodelled_ms, metrics, op)
+    )
 
 
 @computed_once

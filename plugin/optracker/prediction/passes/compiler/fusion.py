@@ -1,12 +1,13 @@
 """Inductor's fusion: neighbours of about one size run as one kernel, and pass no values on."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from optracker.costs import Work
 from optracker.costs.arguments import integers
 from optracker.costs.work import Convolution, Matmul, Rows
-from optracker.prediction.graph import NOTHING, Action, Draft, Graph, Node, Value
+from optracker.prediction.graph import FUSED, NOTHING, Action, Added, Draft, Graph, Node, Value
 from optracker.trace import Call, dtype_bytes
 
 _UNFUSED = ("unknown", "sort", "scan", "scatter", "transfer", "foreach", "dequantize", "rnn_cell")
@@ -42,6 +43,7 @@ class _Kernel:
     Attributes:
         is_open: Nothing has read its results yet, so it can still be put off.
         is_sealed: It ends in a reduction of everything, which nothing can follow in one kernel.
+        members: The nodes that it replaces.
     """
 
     at: int
@@ -51,6 +53,7 @@ class _Kernel:
     reads: dict[int, float] = field(default_factory=dict)  # with the bytes read of each
     made: set[int] = field(default_factory=set)
     results: set[int] = field(default_factory=set)
+    members: list[Node] = field(default_factory=list)
     again_bytes: float = 0
     launches: int = 1
     reduces: bool = False
@@ -90,11 +93,13 @@ class _Fuser:
         for value in self._maker:
             if self._graph.values[value].after:
                 self._store(value)
-        fused = cache(lambda work: Action(Call("fused"), (work,), self._dispatch))
+        fused = cache(lambda w, added: Action(Call(FUSED), (w,), self._dispatch, added=added))
         for kernel in self._kernels:
             if kernel.results:
+                op, added = self._largest_in(kernel)
                 nodes[kernel.at] = nodes[kernel.at]._replace(
-                    action=fused(self._work(kernel)),
+                    op=op,
+                    action=fused(self._work(kernel), added),
                     reads=tuple(kernel.reads),
                     writes=tuple(kernel.results - kernel.reads.keys()),
                 )
@@ -103,6 +108,20 @@ class _Fuser:
             n for n in nodes if n.action is not NOTHING or n.reads or n.writes or n.holds
         ]
         return self._draft.finish(doubt=0.08 if self._kernels else 0)
+
+    def _largest_in(self, kernel: _Kernel) -> tuple[int, Added | None]:
+        """The operation that moved most bytes. A folded block's kernels stay in that block."""
+        folds, last = self._graph.folds, self._draft.nodes[kernel.at]
+
+        def place(node: Node) -> list[tuple[bool, bool]]:
+            return [(node.op in fold.twins, node.op in fold.outer) for fold in folds]
+
+        moved_bytes: dict[tuple[int, Added | None], float] = defaultdict(float)
+        for node in kernel.members:
+            if node.op == last.op or place(node) == place(last):
+                size_bytes = sum(work.moved_bytes for work in node.action.works)
+                moved_bytes[node.op, node.action.added] += size_bytes
+        return max(moved_bytes, key=moved_bytes.__getitem__)
 
     def _store(self, value: int) -> None:
         if kernel := self._maker.get(value):
@@ -119,6 +138,7 @@ class _Fuser:
             so_far_bytes = kernel.reads.get(value, 0) + elements * dtype_bytes(dtype or "float32")
             kernel.reads[value] = min(so_far_bytes, size_bytes)
             self._reader[value] = kernel
+        kernel.members.append(node)
         kernel.elements = max(kernel.elements, elements)
         kernel.flops += sum(work.flops for work in works)
         kernel.reduces |= any(isinstance(w.shape, Rows) or w.kind in REDUCING for w in works)
@@ -177,6 +197,7 @@ class _Fuser:
             self._reader[value] = kernel
         self._maker |= {value: kernel for value in other.made if self._maker.get(value) is other}
         kernel.made |= other.made
+        kernel.members += other.members
         kernel.elements = max(kernel.elements, other.elements)
         kernel.flops += other.flops
         kernel.again_bytes += other.again_bytes

@@ -6,7 +6,16 @@ from dataclasses import replace
 from functools import cache
 
 from optracker.costs.work import streaming
-from optracker.prediction.graph import Action, CollectiveOp, Draft, Graph, Group, Node, Value
+from optracker.prediction.graph import (
+    DDP_COPY,
+    Action,
+    CollectiveOp,
+    Draft,
+    Graph,
+    Group,
+    Node,
+    Value,
+)
 from optracker.prediction.graph.unfold import unfolded
 from optracker.prediction.passes.parallel.collectives import (
     accumulates,
@@ -51,7 +60,9 @@ def all_reduce_gradients(graph: Graph, group: Group) -> Graph:
         for at, gradient in gradients.items():
             if gradient and not _fills_bucket(graph.nodes[at]):
                 copying = copies(gradient.elements, gradient.dtype or "float32")
-                draft.after[at].append(_in_last(graph.nodes[at].beside(copying)))
+                draft.after[at].append(_in_last(graph.nodes[at].beside(copying, added=DDP_COPY)))
+            elif gradient and not _adds(graph.nodes[at]):
+                draft.nodes[at] = graph.nodes[at].doing(graph.nodes[at].action.listed_as(DDP_COPY))
         sent: list[int] = []
         for (at, size_bytes), in_copies in _buckets(runs, gradients).items():
             action = communicating(CollectiveOp("all_reduce", size_bytes, group))
@@ -97,6 +108,10 @@ def _gradient(graph: Graph, node: Node) -> Value | None:
 def _fills_bucket(node: Node) -> bool:
     """Whether it was recorded under DDP, whose copies are then in the trace already."""
     return any("reducer" in c.name or "allreduce" in c.name for c in node.action.call.children)
+
+
+def _adds(node: Node) -> bool:
+    return any(child.name == "aten::add_" for child in node.action.call.children)
 
 
 def _copies(elements: float, dtype: str) -> Action:

@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple
 from optracker.costs.arguments import FLOATS
 from optracker.costs.work import streaming
 from optracker.prediction.graph import (
+    FSDP_COPY,
+    FUSED,
     NOTHING,
     Action,
     CollectiveOp,
@@ -149,7 +151,7 @@ class _Sharder:
         """The nodes of each unit, in the order in which they run. The root encloses the others."""
         graph, first, last = self._graph, dict[str, int](), dict[str, int]()
         for at in model_pass.positions:
-            unit = self._block_of(graph.module_of(graph.nodes[at])) or ROOT
+            unit = self._block_of(_running_in(graph, graph.nodes[at])) or ROOT
             first.setdefault(unit, at)
             last[unit] = at
         spans = {unit: range(at, last[unit] + 1) for unit, at in first.items() if unit != ROOT}
@@ -173,7 +175,7 @@ class _Sharder:
                     _in(batches, nodes[prefetch].beside(gather, (), [whole]))
                 )
                 draft.before[span.start].append(
-                    _in(batches, nodes[span.start].beside(unpack, [whole]))
+                    _in(batches, nodes[span.start].beside(unpack, [whole], (), FSDP_COPY))
                 )
                 prefetch = span.start
             if is_brief and not (keeps and (unit == ROOT or not self._how.reshards)):
@@ -203,7 +205,7 @@ class _Sharder:
                 size_bytes * self._own, sum(v.size_bytes for v in values) / size_bytes
             )
             # The buffer before is free once its collective is through.
-            added = [node.beside(pack, [*held, *previous], [packed])]
+            added = [node.beside(pack, [*held, *previous], [packed], FSDP_COPY)]
             for kind, group, sent_bytes in (
                 (_SCATTER, how.shards, size_bytes),
                 (_REDUCE, how.replicas, size_bytes / how.shards.gpus),
@@ -226,7 +228,9 @@ class _Sharder:
             self._unreduced[unit] = draft.add(Value(more_bytes, role="unreduced_gradient"))
             made = node.beside(NOTHING, (), [self._unreduced[unit]])
             draft.after[end].append(_in("first", made))
-        draft.after[end].append(node.beside(self._copy(size_bytes * self._own, 2.0)))
+        draft.after[end].append(
+            node.beside(self._copy(size_bytes * self._own, 2.0), added=FSDP_COPY)
+        )
         return self._unreduced[unit]
 
     def _whole_gradients(self, model_pass: ModelPass) -> dict[str, dict[int, Value]]:
@@ -265,6 +269,13 @@ class _Sharder:
         return self.draft.add(Value(size_bytes * self._own, role="communication", stream=stream))
 
 
+def _running_in(graph: Graph, node: Node) -> str | None:
+    """A fused kernel counts for its largest operation, but runs in the module of its last."""
+    if node.action.call.name != FUSED or node.forward_id is None:
+        return graph.module_of(node)
+    return graph.operations[max(node.forward_id, ~node.forward_id)].module
+
+
 def _as(value: Value, dtype: str | None) -> Value:
     return value.in_dtype(dtype) if dtype and value.dtype in FLOATS else value
 
@@ -272,7 +283,7 @@ def _as(value: Value, dtype: str | None) -> Value:
 def _copy(written_bytes: float, read_share: float) -> Action:
     elements = written_bytes / dtype_bytes("bfloat16")
     works = [streaming("concatenate", elements, "bfloat16", 1 + read_share)] if elements else []
-    return Action.of("FSDP's copy", *works)
+    return Action.of(FSDP_COPY.name, *works)
 
 
 def _in(batches: Literal["each", "first", "last"], node: Node) -> Node:
