@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from optracker.analysis.findings.kernels.settings import can_run
+from optracker.analysis.findings.kernels.settings import can_run, waits_for_launches
 from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.prediction.fix import Fix
 from optracker.prediction.options import called_names
@@ -12,7 +12,7 @@ from optracker.prediction.options import called_names
 def accumulation(job: Job) -> Iterator[Lead]:
     step = job.step
     size, batches = step.options.batch_size, step.options.accumulation
-    is_starved = batches > 1 and step.bound_by == "host"
+    is_starved = batches > 1 and waits_for_launches(job)
     if size and is_starved and step.fits and not job.keeps_batch and can_run(job, accumulation=1):
         yield Lead(
             "accumulation",

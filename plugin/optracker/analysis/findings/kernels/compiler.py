@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from optracker.analysis.findings.kernels.settings import can_run
+from optracker.analysis.findings.kernels.settings import can_run, waits_for_launches
 from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.devices.builtin import traits_of
+from optracker.prediction.anchor.origin import has_shapes
 from optracker.prediction.fix import Fix, Pass
 from optracker.prediction.graph import Action, Graph
 from optracker.prediction.passes.compiler.compile import (
@@ -25,7 +26,7 @@ _WHOLE = "Use torch.compile(model)."
 
 @finding
 def uncompiled(job: Job) -> Iterator[Lead]:
-    options, is_host_bound = job.step.options, job.step.bound_by == "host"
+    options, is_host_bound = job.step.options, waits_for_launches(job)
     if options.compile == "reduce-overhead" or not _would_compile(job):
         return
     has_dataflow = job.graph.has_dataflow and not job.facts.coarse_dataflow
@@ -74,6 +75,7 @@ def _can_be_captured(job: Job) -> bool:
     keeps_outputs = len(job.facts.optimizers) > 1 or bool(job.facts.growth)
     return (
         not (keeps_outputs or shapes_vary(trace) or graph_break(graph, scope))
+        and has_shapes(trace)
         and recorded_shards(trace) == 1
         and job.facts.graphed_reserved_bytes is None
         and can_run(job, compile="reduce-overhead")

@@ -10,6 +10,7 @@ from optracker.analysis.labels import users_line
 from optracker.costs import count
 from optracker.costs.arguments import FLOATS
 from optracker.costs.autocast import aten
+from optracker.costs.optimizers import over_tensors
 from optracker.prediction.fix import Fix, Pass
 from optracker.prediction.graph import Action, Draft, Graph
 from optracker.trace import Call, TensorSpec, tensors_in
@@ -33,9 +34,14 @@ def unfused_optimizer(job: Job) -> Iterator[Lead]:
         cure = "Give it fused=True"
         if job.facts.framework == "transformers" and names == ["AdamW"]:
             cure = 'Set optim="adamw_torch_fused"'
-        elif any(each.foreach is not None for each in optimizers):
+        elif job.graph.has_dataflow and any(each.foreach is not None for each in optimizers):
             cure += " in place of foreach"
-        yield Lead("unfused_optimizer", cause, f"{cure}.", Fix({"optimizer": "fused"}))
+        fix = Fix({"optimizer": "fused"})
+        if not job.graph.has_dataflow:
+            fix = Fix(
+                passes=(Pass(_with_fused_update, (1 if names == ["SGD"] else 2,), "optimizer"),)
+            )
+        yield Lead("unfused_optimizer", cause, f"{cure}.", fix)
     elif is_loop and all(each.foreach is False for each in optimizers):
         yield Lead(
             "unfused_optimizer", cause, "Give it foreach=True.", Fix({"optimizer": "foreach"})
@@ -58,6 +64,28 @@ def _can_fuse(job: Job, names: list[str]) -> bool:
     )
 
 
+def _with_fused_update(graph: Graph, states: int) -> Graph:
+    """For a profile, where only the optimizer's range tells which kernels update the weights.
+
+    The fused kernel takes the place of the largest, whose measured pace says most about it.
+    """
+    weights = [TensorSpec(each.shape, each.dtype) for each in graph.parameters if each.trainable]
+    moved_bytes = {
+        at: sum(work.moved_bytes for work in node.action.works)
+        for at, node in enumerate(graph.nodes)
+        if node.stage == "optimizer"
+        and (graph.operations[node.op].user_range or "").startswith("Optimizer.step")
+    }
+    draft = Draft(graph)
+    if weights and any(moved_bytes.values()):
+        for at in moved_bytes:
+            draft.nodes[at] = graph.nodes[at].emptied()
+        largest = max(moved_bytes, key=moved_bytes.__getitem__)
+        fused = Action(Call("fused update"), (over_tensors(weights, 3 + 2 * states),), "update")
+        draft.nodes[largest] = graph.nodes[largest].doing(fused)
+    return draft.finish()
+
+
 class _Update(NamedTuple):
     """One tensor's part of a weight average.
 
@@ -76,7 +104,7 @@ class _Update(NamedTuple):
 @finding
 def unfused_average(job: Job) -> Iterator[Lead]:
     graph = job.graph_after()
-    for line, updates in _averages(graph).items():
+    for line, updates in weight_averages(graph).items():
         tensors = sum(graph.copies_of(graph.nodes[each.mixing]) for each in updates)
         has_weights = any(graph.values[each.weight].role == "parameter" for each in updates)
         if tensors >= _FEWEST_AVERAGED and has_weights:
@@ -88,17 +116,16 @@ def unfused_average(job: Job) -> Iterator[Lead]:
                 Fix(passes=(Pass(_with_foreach_lerp, (line,)),)),
                 line,
                 lines=tuple(filter(None, dict.fromkeys(map(users_line, ops)))),
-                rivalry=line,
             )
 
 
-def _averages(graph: Graph) -> dict[str | None, list[_Update]]:
+def weight_averages(graph: Graph) -> dict[str | None, list[_Update]]:
     """Arithmetic on two equally large tensors from before the step, which replaces one of them."""
     values = graph.values
     origins = {
         at: frozenset([at])
         for at, value in enumerate(values)
-        if value.before and value.role in ("parameter", "buffer", "activation")
+        if value.before and value.role not in ("gradient", "optimizer_state")
     }
     differentiated = {node.forward_id for node in graph.nodes if node.stage == "backward"}
     kernels: dict[frozenset[int], list[int]] = defaultdict(list)
@@ -120,9 +147,11 @@ def _averages(graph: Graph) -> dict[str | None, list[_Update]]:
                 results[sources] = lasting[0]
     found = defaultdict(list)
     for pair, result in results.items():
-        average, weight = sorted(pair, key=lambda value: (value != result, values[value].after))
+        # A tensor that no module owns shows as an input, and is not seen to be freed.
+        replaced = {v for v in pair if not values[v].after or values[v].role == "input"}
+        average, weight = sorted(pair, key=lambda v: (v != result, v not in replaced))
         nodes = [*kernels[pair], *kernels[pair - {weight}], *kernels[pair - {average}]]
-        is_replaced = average == result or not values[average].after
+        is_replaced = average == result or average in replaced
         is_copy = all(graph.nodes[at].action.call.name == "aten::copy_" for at in nodes)
         if is_replaced and not is_copy and values[average].elements == values[weight].elements:
             line = users_line(graph.operations[graph.nodes[nodes[0]].op])
@@ -131,7 +160,7 @@ def _averages(graph: Graph) -> dict[str | None, list[_Update]]:
 
 
 def _with_foreach_lerp(graph: Graph, line: str | None) -> Graph:
-    if not (updates := _averages(graph).get(line)):
+    if not (updates := weight_averages(graph).get(line)):
         return graph
     draft, tensors = Draft(graph), list[TensorSpec]()
     for update in updates:

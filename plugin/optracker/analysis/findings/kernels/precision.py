@@ -8,6 +8,7 @@ from itertools import groupby
 from optracker.analysis.findings.kernels.settings import can_run, mixed_precision
 from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.analysis.labels import users_line
+from optracker.costs.autocast import RECURRENT
 from optracker.parsing import PRECISIONS
 from optracker.prediction.fix import Fix, Pass
 from optracker.prediction.graph import Draft, Graph, Node
@@ -19,8 +20,9 @@ from optracker.prediction.timing.hardware import HALVES
 from optracker.trace import tensors_in
 
 _NOTABLE_FP32_SHARE = 0.03
+_LEAST_FLOPS_SHARE = 0.001  # fp32 may be 30 times slower than the rest
 _MOST_REGIONS = 3
-_TF32 = 'torch.set_float32_matmul_precision("high")'
+_BY_CUDNN = RECURRENT | {"aten::convolution"}
 _BCE = "aten::binary_cross_entropy"  # CUDA's autocast refuses it in any dtype
 
 
@@ -67,9 +69,11 @@ def _lacks_tf32(job: Job) -> bool:
 
 def _tf32(job: Job, reason: str = "") -> Iterator[Lead]:
     if _lacks_tf32(job):
-        options = job.step.options
-        switches = [] if options.matmul_tf32 else [_TF32]
-        switches += [] if options.cudnn_tf32 else ["torch.backends.cudnn.allow_tf32 = True"]
+        options, switches = job.step.options, []
+        if not options.matmul_tf32:
+            switches.append('torch.set_float32_matmul_precision("high")')
+        if not options.cudnn_tf32 and (not switches or called_names(job.trace) & _BY_CUDNN):
+            switches.append("torch.backends.cudnn.allow_tf32 = True")
         cause = f"fp32 products run without TF32{reason}."
         yield _setting("tf32", cause, f"Add {' and '.join(switches)}.", tf32=True)
 
@@ -108,7 +112,8 @@ def outside_autocast(job: Job) -> Iterator[Lead]:
     graph = job.graph_after()
     regions = _regions(graph) if graph.was_autocast and graph.has_dataflow else {}
     flops = {line: _fp32_flops(graph, nodes) for line, nodes in regions.items()}
-    least_flops = _NOTABLE_FP32_SHARE / 30 * step.model_flops  # fp32 is up to 30 times slower
+    works = ((w, n) for n in graph.nodes if n.stage == "forward" for w in n.action.works)
+    least_flops = _LEAST_FLOPS_SHARE * sum(w.flops * graph.copies_of(n) for w, n in works)
     lines = sorted((each for each in flops if flops[each] > least_flops), key=flops.__getitem__)
     for line in lines[-_MOST_REGIONS:]:
         products = [graph.operations[n.op] for n in regions[line] if n.action.has_product]

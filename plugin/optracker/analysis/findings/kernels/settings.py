@@ -1,4 +1,4 @@
-"""Whether the job's framework would run it with other settings."""
+"""What the findings about a job's settings ask of it."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,12 @@ def can_run(job: Job, **options: Any) -> bool:
         for each in (now, replace(now, **options))
     )
     return after <= before
+
+
+def waits_for_launches(job: Job) -> bool:
+    """Whether the host bounds the step by its launches, and not only by a hook or a logger."""
+    step = job.step
+    return step.bound_by == "host" and step.host_time_ms > step.device_time_ms / 2
 
 
 def mixed_precision(job: Job) -> str:

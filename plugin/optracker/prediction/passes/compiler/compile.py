@@ -27,6 +27,8 @@ _PHRASES = {
     "blocks": "compiled by block",
     "reduce-overhead": "compiled with CUDA graphs",
 }
+# transformers looks whether a mask hides anything, but not under torch.compile.
+_SKIPPED_WHEN_COMPILED = ("masking_utils.py", "modeling_attn_mask_utils.py")
 _EARLY_INDUCTOR = "Before torch 2.4, compiled training gained less than is predicted here."
 _NOT_CAPTURED = "CUDA graphs cannot capture {}, so the step is predicted without them."
 _RECORDED_ANEW = "The step's shapes vary. Recording a CUDA graph for each of them is not counted."
@@ -144,7 +146,10 @@ def graph_break(graph: Graph, scope: set[int | None]) -> str | None:
         if (action.syncs or action.call.name in RECURRENT) and node.forward_id in scope:
             op = graph.operations[node.op]
             line = (op.source or "").replace("\\", "/").rpartition("/")[2]
-            return f"the sync at {line or op.name}" if action.syncs else "an RNN that cuDNN runs"
+            if not action.syncs:
+                return "an RNN that cuDNN runs"
+            if not line.startswith(_SKIPPED_WHEN_COMPILED):
+                return f"the sync at {line or op.name}"
     return None
 
 
