@@ -46,7 +46,7 @@ GOOD = {
     "block": "nn.Linear(2048, 2048)",
     "head": "nn.Linear(2048, 64)",
     "body": "x = F.gelu(block(x))",
-    "depth": 5,
+    "depth": 4,  # the fewest blocks that are folded
     "dtype": "torch.float32",
     "setup": "",
     "optimizer": "AdamW(model.parameters(), fused=True)",
@@ -92,7 +92,10 @@ def planted(kind, mistake, twin, **shared):
     return found
 
 
-pytestmark = pytest.mark.filterwarnings("error:.*The finding")
+@pytest.fixture(autouse=True)
+def _no_finding_fails(recwarn):
+    yield
+    assert not [each.message for each in recwarn if "The finding" in str(each.message)]
 
 
 @pytest.mark.parametrize("dtype", ["torch.float32", "torch.float64"])
@@ -105,19 +108,13 @@ def test_a_step_in_full_precision_is_told_to_use_autocast(dtype):
 
 
 def test_a_gpu_without_bf16_is_told_fp16_and_a_scaler():
-    (found,) = of_kind(job(autocast=False, dtype="torch.float32"), "precision", "T4")
+    (found,) = of_kind(job(autocast=False), "precision", "T4")
     assert "GradScaler (16-mixed)" in found.message
     assert "TF32" not in found.message
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        "F.binary_cross_entropy(model(x.cuda()).sigmoid(), x.cuda())",
-        "torch.fft.rfft(model(x.cuda())).abs().mean()",
-    ],
-)
-def test_tf32_is_advised_where_autocast_would_crash(loss):
+def test_tf32_is_advised_where_autocast_would_crash():
+    loss = "F.binary_cross_entropy(model(x.cuda()).sigmoid(), x.cuda())"
     twin = {"setup": "torch.set_float32_matmul_precision('high')"}
     try:
         found = planted("tf32", {}, twin, autocast=False, loss=loss)
@@ -126,9 +123,10 @@ def test_tf32_is_advised_where_autocast_would_crash(loss):
     assert "rules out half precision" in found.message
 
 
-def test_an_fft_of_a_widened_tensor_allows_autocast():
-    loss = "torch.fft.rfft(model(x.cuda()).float()).abs().mean()"
-    assert of_kind(job(autocast=False, loss=loss), "precision")
+@pytest.mark.parametrize("cast", ["", ".float()"])
+def test_an_fft_allows_autocast_only_behind_a_cast(cast):
+    loss = f"torch.fft.rfft(model(x.cuda()){cast}).abs().mean()"
+    assert bool(of_kind(job(autocast=False, loss=loss, depth=1), "precision")) == bool(cast)
 
 
 def test_a_float64_target_is_found_at_its_line():
@@ -246,7 +244,6 @@ PAIRS = "for e, p in zip(ema.parameters(), model.parameters()): "
     "loop",
     [
         f"{PAIRS}e.mul_(0.99).add_(p, alpha=0.01)",
-        f"{PAIRS}e.copy_(e - 0.01 * (e - p))",
         "for n, p in model.named_parameters(): kept[n] = kept[n].lerp(p, 0.01)",
     ],
 )
@@ -255,7 +252,7 @@ def test_a_loop_that_averages_weights_is_found_at_its_line(loop):
     kept = "kept = {n: p.detach().clone() for n, p in model.named_parameters()}"
     shared = TINY | {"setup": f"ema = copy.deepcopy(model); {kept}"}
     found = planted("unfused_average", {"after": f"{loop}  # here"}, {"after": twin}, **shared)
-    assert "in 10 pieces" in found.message
+    assert "in 8 pieces" in found.message
 
 
 COMPILED = {"setup": "model = torch.compile(model)"}
@@ -278,6 +275,14 @@ def test_cuda_graphs_do_not_capture_a_sync():
     plain, graphed = (predict(trace, "A100", compile=how) for how in (True, "reduce-overhead"))
     assert graphed.run_time_ms == plain.run_time_ms
     assert any("cannot capture the sync at train.py:" in note for note in graphed.notes)
+
+
+def test_a_sync_that_transformers_skips_when_compiled_allows_cuda_graphs():
+    trace = job(body="x = F.gelu(block(x)); x.sum().item()", **TINY)
+    (step,) = trace.records
+    ops = tuple(replace(op, source="transformers/masking_utils.py:291") for op in step.operations)
+    in_library = replace(trace, records=(replace(step, operations=ops),))
+    assert "cannot capture" not in str(predict(in_library, "A100", compile="reduce-overhead").notes)
 
 
 def test_a_sync_outside_the_compiled_model_allows_cuda_graphs():

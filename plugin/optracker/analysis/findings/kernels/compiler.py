@@ -18,6 +18,7 @@ from optracker.prediction.passes.compiler.compile import (
 )
 from optracker.prediction.passes.parallel.layout import recorded_shards
 from optracker.prediction.resolving import recorded_options
+from optracker.trace.timings import OccasionalCost, StepPart
 
 _LAUNCHES = "The GPU waits for the host to launch its kernels."
 _GRAPHS = 'Use torch.compile(model, mode="reduce-overhead"), which adds CUDA graphs.'
@@ -46,7 +47,8 @@ def uncompiled(job: Job) -> Iterator[Lead]:
 
 def _would_compile(job: Job) -> bool:
     options, facts = job.step.options, job.facts
-    costs = (*(facts.occasional_costs or ()), *(facts.step_parts or ()))
+    costs: list[OccasionalCost | StepPart] = [*(facts.occasional_costs or ())]
+    costs += facts.step_parts or ()
     # A recompilation has a name. A job that compiled, and now runs eagerly, has given up.
     compilations = [cost for cost in costs if cost.kind == "compile"]
     has_failed = any(cost.name or not options.compile for cost in compilations)

@@ -147,7 +147,7 @@ def _regions(graph: Graph) -> dict[str | None, list[Node]]:
     def is_outside(node: Node) -> bool:
         return node.stage in ("forward", "rerun") and not graph.operations[node.op].autocast
 
-    regions = defaultdict(list)
+    regions: dict[str | None, list[Node]] = defaultdict(list)
     for outside, stretch in groupby(graph.nodes, is_outside):
         nodes = list(stretch) if outside else []
         names = {node.action.call.name for node in nodes}
