@@ -56,6 +56,9 @@ class WhatIfs:
         "The precision, by Lightning's name", parsing.precision, *parsing.PRECISIONS
     )
     tf32: bool | None = _what_if("TF32 for fp32 products", parsing.flag, False, True)
+    channels_last: bool | None = _what_if(
+        "Whether the model's convolutions are channels-last", parsing.flag, False, True
+    )
     attention: str | None = _one_of(
         "The backend of scaled_dot_product_attention", "flash", "efficient", "cudnn", "math"
     )

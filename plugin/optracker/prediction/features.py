@@ -10,6 +10,7 @@ from optracker.prediction.feature import Feature, Move
 from optracker.prediction.passes.accumulation import Accumulation
 from optracker.prediction.passes.attention import AttentionBackend
 from optracker.prediction.passes.batch_size import BatchSize
+from optracker.prediction.passes.channels_last import ChannelsLast
 from optracker.prediction.passes.checkpointing import Checkpointing
 from optracker.prediction.passes.compiler.compile import Compile
 from optracker.prediction.passes.fp8 import Fp8
@@ -26,6 +27,7 @@ FEATURES: dict[str, Feature] = {
     feature.name: feature
     for feature in (
         TorchVersion(),
+        ChannelsLast(),
         Precision(),
         Tf32(),
         Quantize(),
