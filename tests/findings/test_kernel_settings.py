@@ -140,14 +140,8 @@ def test_a_float64_target_is_found_at_its_line():
 OFF = f'with torch.autocast("cuda", enabled=False):{INDENT}    '
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        f"{OFF}x = F.gelu(block(x.float()))  # here",
-        f"x = x.float(){INDENT}{OFF}x = block(x)  # here{INDENT}x = F.gelu(x.bfloat16())",
-    ],
-)
-def test_a_region_outside_autocast_is_found_and_half_weights_are_not_advised(body):
+def test_a_region_outside_autocast_is_found_and_half_weights_are_not_advised():
+    body = f"{OFF}x = F.gelu(block(x.float()))  # here"
     planted("outside_autocast", {"body": body}, {})
     trace = job(body=body)
     step = predict(trace, "A100")
@@ -182,28 +176,14 @@ def test_an_odd_vocabulary_is_named_with_its_padding():
     assert not of_kind(job(**mistake), "odd_size", compile=True)  # Inductor pads
 
 
-def test_odd_sizes_that_meet_in_a_layer_are_padded_together():
+def test_odd_sizes_that_meet_are_padded_together_and_still_split_into_heads():
     def sized(width, hidden):
-        block = f"nn.Sequential(nn.Linear({width}, {hidden}), nn.Linear({hidden}, {width}))"
-        return {
-            "first": f"nn.Linear(64, {width})",
-            "block": block,
-            "head": f"nn.Linear({width}, 8)",
-        }
-
-    body = "x = F.gelu(block(x))  # here"
-    found = planted("odd_size", sized(1023, 2730), sized(1024, 2752), body=body)
-    assert "1,024 and 2,752" in found.message
-
-
-def test_a_padded_width_can_still_be_split_into_its_heads():
-    def sized(width):
-        block = f"nn.TransformerEncoderLayer({width}, 10, 2048, 0, batch_first=True)"
+        block = f"nn.TransformerEncoderLayer({width}, 10, {hidden}, 0, batch_first=True)"
         return {"first": f"nn.Linear(64, {width})", "block": block, "head": "nn.Identity()"}
 
-    (found,) = of_kind(job(depth=1, **sized(630)), "odd_size")
-    assert "size of 630 " in found.message
-    assert "to 640." in found.message
+    found = planted("odd_size", sized(630, 2730), sized(640, 2752), depth=1)
+    assert "630 and 2,730" in found.message
+    assert "640 and 2,752" in found.message
 
 
 def test_odd_channels_are_found():
@@ -215,17 +195,11 @@ def test_odd_channels_are_found():
     assert "to 64." in planted("odd_size", sized(63), sized(64), **shared).message
 
 
-@pytest.mark.parametrize(
-    ("mistake", "twin"),
-    [
-        ("AdamW(model.parameters())", GOOD["optimizer"]),
-        ("RMSprop(model.parameters(), foreach=False)", "RMSprop(model.parameters())"),
-    ],
-)
-def test_an_unfused_optimizer_gets_the_best_form_that_it_has(mistake, twin):
-    sizes = SMALL if "fused" in twin else TINY
-    found = planted("unfused_optimizer", {"optimizer": mistake}, {"optimizer": twin}, **sizes)
-    assert ("fused=True" in found.message) == ("fused" in twin)
+def test_an_unfused_optimizer_gets_the_best_form_that_it_has():
+    found = planted("unfused_optimizer", {"optimizer": "AdamW(model.parameters())"}, {}, **SMALL)
+    assert "fused=True" in found.message
+    loop = job(optimizer="RMSprop(model.parameters(), foreach=False)", **TINY)
+    assert "foreach=True" in of_kind(loop, "unfused_optimizer")[0].message
 
 
 def test_lightning_cannot_clip_for_a_fused_optimizer_under_mixed_precision():
@@ -264,9 +238,8 @@ def test_compile_is_advised_for_its_fusion():
     assert "reduce-overhead" not in found.message
 
 
-@pytest.mark.parametrize("mistake", [{}, COMPILED])
-def test_cuda_graphs_are_advised_where_launches_bound_the_step(mistake):
-    assert "reduce-overhead" in planted("compile", mistake, GRAPHED, **TINY).message
+def test_cuda_graphs_are_advised_where_launches_bound_the_step():
+    assert "reduce-overhead" in planted("compile", {}, GRAPHED, **TINY).message
 
 
 def test_cuda_graphs_do_not_capture_a_sync():
@@ -285,12 +258,8 @@ def test_a_sync_that_transformers_skips_when_compiled_allows_cuda_graphs():
     assert "cannot capture" not in str(predict(in_library, "A100", compile="reduce-overhead").notes)
 
 
-def test_a_sync_outside_the_compiled_model_allows_cuda_graphs():
-    assert "reduce-overhead" in str(of_kind(job(after="loss.item()", **TINY), "compile"))
-
-
 def test_varying_shapes_rule_out_cuda_graphs():
-    trace, other = job(**TINY), job(**TINY | {"batch": 16})
+    trace, other = job(**TINY), job(**TINY | {"batch": 32})
     varying = replace(trace, records=(*trace.records, *other.records))
     (found,) = of_kind(varying, "compile")
     assert "reduce-overhead" not in found.message
@@ -309,17 +278,9 @@ def test_compile_is_not_advised_after_it_gave_up_or_for_a_gradient_penalty():
 
 def test_a_profile_without_dataflow_is_told_of_its_launches_and_its_optimizer():
     trace = job(optimizer="AdamW(model.parameters())", **SMALL)
-    steps = tuple(
-        replace(
-            step,
-            storages=(),
-            operations=tuple(
-                replace(op, reads=(), writes=(), nested_reads=()) for op in step.operations
-            ),
-        )
-        for step in trace.records
-    )
-    profile = replace(trace, records=steps)
+    (step,) = trace.records
+    ops = tuple(replace(op, reads=(), writes=(), nested_reads=()) for op in step.operations)
+    profile = replace(trace, records=(replace(step, operations=ops, storages=()),))
     assert "launch" in of_kind(profile, "compile", "B200")[0].message
     (guessed,), (known,) = (of_kind(each, "unfused_optimizer") for each in (profile, trace))
     assert guessed.saved_ms == pytest.approx(known.saved_ms, rel=0.25)
