@@ -1,5 +1,6 @@
 """The what-if `channels_last`, against dry runs of the same model in the other format."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import permutations, product
 
@@ -72,6 +73,19 @@ def test_each_format_is_predicted_from_the_other(body):
         assert real.options.channels_last is wanted
         assert changed.run_time_ms == pytest.approx(real.run_time_ms, rel=0.03)
         assert changed.peak_memory_bytes == pytest.approx(real.peak_memory_bytes, rel=0.03)
+
+
+def test_a_trace_without_dataflow_goes_by_shapes():
+    def without_dataflow(trace):
+        (step,) = trace.records
+        bare = (replace(op, reads=(), writes=(), nested_reads=()) for op in step.operations)
+        return replace(trace, records=(replace(step, operations=tuple(bare), storages=()),))
+
+    first, last = (without_dataflow(traced("residual", each)) for each in (False, True))
+    changed = predict(first, "H100", channels_last=True)
+    assert changed.run_time_ms == pytest.approx(predict(last, "H100").run_time_ms, rel=0.05)
+    assert found(first)
+    assert found(without_dataflow(traced("viewing"))) == []
 
 
 def test_it_is_advised_with_its_twins_saving():

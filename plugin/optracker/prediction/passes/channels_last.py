@@ -3,47 +3,48 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from optracker.costs import count
-from optracker.costs.arguments import argument, is_channels_last, is_dense
+from optracker.costs.arguments import is_channels_last, is_dense
 from optracker.costs.work import Convolution
-from optracker.prediction.feature import Feature, Rewrite
+from optracker.errors import OpTrackerError
+from optracker.prediction.feature import TRACK_AGAIN, Feature, Rewrite
 from optracker.prediction.graph import ACCUMULATE_GRAD, UNKNOWN, Draft, Graph, Node
 from optracker.prediction.graph.layout import common_shape
 from optracker.prediction.options import Options
-from optracker.prediction.passes.autocast import CASTS
 from optracker.prediction.passes.strides import (
+    COPYING_IF_NEEDED,
     Relayout,
-    asked_shape,
-    can_view,
+    asks_for_channels_last,
     in_format,
+    is_failing_view,
+    mapped,
     ordered_like,
+    restrided,
     strides_of,
 )
-from optracker.trace import Argument, Call, Operation, TensorSpec, Trace, tensors_in
+from optracker.trace import Call, Operation, TensorSpec, Trace, tensors_in
 from optracker.trace.calls import only_delegates
 
-_COPYING_IF_NEEDED = ("aten::contiguous", "aten::reshape", "aten::flatten")
-_CHANNELS_LAST = (2, 3)  # torch's memory formats
 _ELEMENTWISE = {"elementwise", "strided", "transpose", "cast", "downcast", "dropout", "fill"}
 _KEEPS_FORMAT = re.compile(r"(batch|group)_norm|pool|upsample|pad|shuffle|^aten::cat$")
 _ROW_MAJOR = re.compile(r"instance_norm|roll|repeat")
 
-_Strides = dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[int, ...]]
-"""A tensor's new strides, by its shape and its recorded ones."""
-
 
 class ChannelsLast(Feature):
     name = "channels_last"
-    needs = "dataflow"
+
+    def check_trace(self, trace: Trace, options: Options, recorded: Options) -> None:
+        has_strides = all(pair and pair[0].strides for pair in _operands(trace))
+        if not (has_strides or _copies_to_channels_last(trace)):
+            raise OpTrackerError(
+                f"channels_last needs the strides, which this profile lacks. {TRACK_AGAIN}."
+            )
 
     def recorded(self, trace: Trace) -> dict[str, Any]:
         """None if only some are channels-last, or if that is due to their inputs alone."""
-        calls = {id(op.call): op.call for step in trace.records[:1] for op in step.operations}
-        nested = (each for call in calls.values() for each in call.walk())
-        pairs = [tensors_in(each.inputs)[:2] for each in nested if each.name == "aten::convolution"]
+        pairs = [pair for pair in _operands(trace) if len(pair) == 2]
         if not any(is_channels_last(spec) for pair in pairs for spec in pair):
             return {self.name: False}
         # Any other weight has the same order in both formats.
@@ -67,18 +68,68 @@ class ChannelsLast(Feature):
         return "Leave the model and its batches in torch.contiguous_format."
 
 
+def _operands(trace: Trace) -> list[list[TensorSpec]]:
+    """The input and the weight of each distinct convolution."""
+    calls = {id(op.call): op.call for step in trace.records[:1] for op in step.operations}
+    nested = (each for call in calls.values() for each in call.walk())
+    return [tensors_in(each.inputs)[:2] for each in nested if each.name == "aten::convolution"]
+
+
+def _copies_to_channels_last(trace: Trace) -> bool:
+    """Whether cuDNN's kernels show that most convolutions are channels-first."""
+    copies = [
+        any("nchwtonhwc" in kernel.name.lower() for kernel in op.kernels)
+        for op in trace.records[0].operations
+        if any(call.name == "aten::convolution" for call in op.call.walk())
+    ]
+    return sum(copies) > len(copies) / 2
+
+
 def change_format(graph: Graph, channels_last: bool) -> Graph:
-    flow = _Flow(graph, channels_last)
-    if not flow.failing:
-        return flow.draft.finish()
-    where = f" at {flow.failing[0].source}" if flow.failing[0].source else ""
-    note = f"The .view{where} needs a copy in this layout, so it is predicted as .reshape."
-    return flow.draft.finish(note)
+    return _changed(graph, channels_last)[0]
 
 
 def failing_views(graph: Graph) -> list[Operation]:
     """The calls of `.view` that would raise an error in a channels-last model."""
-    return _Flow(graph, True).failing
+    return _changed(graph, True)[1]
+
+
+def _changed(graph: Graph, channels_last: bool) -> tuple[Graph, list[Operation]]:
+    if graph.has_dataflow and not graph.facts.coarse_dataflow:
+        flow, notes = _Flow(graph, channels_last), []
+        draft, failing = flow.draft, flow.failing
+    else:
+        draft, failing = _by_shapes(graph, channels_last)
+        notes = ["The trace has no dataflow, so its tensors' new layouts are guessed."]
+    for op in failing[:1]:
+        where = f" at {op.source}" if op.source else ""
+        notes.append(f"The .view{where} needs a copy in this layout, so it is predicted as one.")
+    return draft.finish(" ".join(notes)), failing
+
+
+def _by_shapes(graph: Graph, channels_last: bool) -> tuple[Draft, list[Operation]]:
+    """Every tensor changes that has a convolution's samples and channels, and so do the weights."""
+    draft, failing = Draft(graph), []
+    starts: set[tuple[int, ...]] = set()
+    for node in filter(convolves, graph.nodes):
+        x, *others = (s.shape for s in tensors_in(node.action.call.inputs) if len(s.shape) > 3)
+        starts |= {x[:2], *(s[:2] for s in others), *((x[0], s[0]) for s in others)}
+    for at, node in enumerate(graph.nodes):
+        call = node.action.call
+        strides = {
+            (spec.shape, strides_of(spec)): in_format(spec.shape, channels_last)
+            for each in call.walk()
+            for spec in tensors_in(each.inputs)
+            if len(spec.shape) > 3 and spec.shape[:2] in starts and is_dense(spec)
+        }
+        if not strides or node.stage == "optimizer":
+            continue
+        call = restrided(call, strides)
+        if is_failing_view(call):
+            failing.append(graph.operations[node.op])
+            call = restrided(call._replace(name="aten::reshape"), {})
+        draft.nodes[at] = node.doing(node.action.calling(call))
+    return draft, failing
 
 
 def convolves(node: Node) -> bool:
@@ -125,10 +176,10 @@ class _Flow:
         is_on_host = not node.action.works and count(call)
         if not old or is_on_host or call.name == ACCUMULATE_GRAD:
             return node
-        if call.name == "aten::view" and not can_view(new[0], asked_shape(call, new[0])):
+        if is_failing_view(call, new[0]):
             self.failing.append(self._graph.operations[node.op])
             call = call._replace(name="aten::reshape", children=())
-        is_undone = not self._channels_last and _asks_for_channels_last(call)
+        is_undone = not self._channels_last and asks_for_channels_last(call)
         if node.stage == "optimizer" or not (new != old or is_undone or convolves(node)):
             return node
         if is_undone and _only_changes_format(call):
@@ -137,8 +188,8 @@ class _Flow:
         if call.name == "aten::instance_norm" and not is_channels_last(old[0]):
             return self._on_a_copy(node, new[0]) if is_channels_last(new[0]) else node
         is_view_node = only_delegates(call.name) and not node.action.works
-        if call.name in _COPYING_IF_NEEDED or is_view_node:
-            return self._copying(node, _restrided(call, strides), new[0])
+        if call.name in COPYING_IF_NEEDED or is_view_node:
+            return self._copying(node, restrided(call, strides), new[0])
         for value in node.writes:
             if (result := self._specs.get(value)) and len(result.shape) > 2:
                 self._move(value, result, wanted := self._result(node, result, new))
@@ -146,8 +197,8 @@ class _Flow:
         if not node.action.works:
             return node
         remaining = iter(new)  # two operands may have been alike, and now differ
-        call = _restrided(call, strides)._replace(
-            inputs=_mapped(call.inputs, lambda _: next(remaining))
+        call = restrided(call, strides)._replace(
+            inputs=mapped(call.inputs, lambda _: next(remaining))
         )
         return node.doing(node.action.calling(call))
 
@@ -191,7 +242,7 @@ class _Flow:
         if convolves(node):
             x = inputs["backward" in name]
             return in_format(shape, self._channels_last or is_channels_last(x))
-        if _asks_for_channels_last(node.action.call):
+        if asks_for_channels_last(node.action.call):
             return in_format(shape, self._channels_last)
         if _ROW_MAJOR.search(name):
             return in_format(shape, False)
@@ -207,44 +258,7 @@ class _Flow:
         return strides_of(result)
 
 
-def _asks_for_channels_last(call: Call) -> bool:
-    return call.name in (*CASTS, "aten::contiguous") and argument(call, -1) in _CHANNELS_LAST
-
-
 def _only_changes_format(call: Call) -> bool:
     return all(work.kind in ("transpose", "elementwise") for work in count(call)) and (
         len({spec.dtype for each in call.walk() for spec in tensors_in(each.inputs)}) == 1
-    )
-
-
-def _restrided(call: Call, strides: _Strides) -> Call:
-    """The call on tensors with other strides. A nested copy takes its source out of `strides`."""
-
-    def moved(spec: TensorSpec) -> TensorSpec:
-        return spec._replace(strides=strides.get((spec.shape, strides_of(spec)), spec.strides))
-
-    new = call._replace(inputs=_mapped(call.inputs, moved))
-    if call.name not in _COPYING_IF_NEEDED or not (specs := tensors_in(new.inputs)):
-        return new._replace(children=tuple(_restrided(each, strides) for each in call.children))
-    source = specs[0]
-    target = source._replace(strides=in_format(source.shape, _asks_for_channels_last(call)))
-    if call.name == "aten::contiguous":
-        copies = not is_dense(source) or ordered_like(source) != ordered_like(target)
-    else:
-        copies = not can_view(source, asked_shape(call, source))
-    if copies:
-        strides.pop((source.shape, strides_of(target)), None)
-    return new._replace(children=(Call("aten::copy_", (target, source)),) if copies else ())
-
-
-def _mapped(
-    values: tuple[Argument, ...], change: Callable[[TensorSpec], TensorSpec]
-) -> tuple[Argument, ...]:
-    return tuple(
-        change(v)
-        if isinstance(v, TensorSpec)
-        else _mapped(v, change)
-        if isinstance(v, tuple)
-        else v
-        for v in values
     )

@@ -1,12 +1,20 @@
 """What becomes of a tensor's views when its storage is laid out in another order."""
 
 import math
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from operator import mul
 from typing import NamedTuple
 
-from optracker.costs.arguments import dimension_order, integer, integers
-from optracker.trace import Call, TensorSpec
+from optracker.costs.arguments import argument, dimension_order, integer, integers, is_dense, tensor
+from optracker.prediction.passes.autocast import CASTS
+from optracker.trace import Argument, Call, TensorSpec, tensors_in
+
+COPYING_IF_NEEDED = ("aten::contiguous", "aten::reshape", "aten::flatten")
+_CHANNELS_LAST = (2, 3)  # torch's memory formats
+
+_Strides = dict[tuple[tuple[int, ...], tuple[int, ...]], tuple[int, ...]]
+"""A tensor's new strides, by its shape and its recorded ones."""
 
 
 class Relayout(NamedTuple):
@@ -67,11 +75,51 @@ def can_view(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
 
 
 def asked_shape(call: Call, spec: TensorSpec) -> tuple[int, ...]:
-    """The shape that a `view`, `reshape` or `flatten` gives its input."""
+    """The shape that a `view`, `reshape` or `flatten` gives its input. Flat, if not recorded."""
     if call.name == "aten::flatten":
         rank = len(spec.shape) or 1
         first, last = integer(call, 1, 0) % rank, integer(call, 2, -1) % rank + 1
         return (*spec.shape[:first], math.prod(spec.shape[first:last]), *spec.shape[last:])
     sizes = integers(call, 1)
     rest = spec.numel // (abs(math.prod(sizes)) or 1)
-    return tuple(rest if size < 0 else size for size in sizes) or spec.shape
+    return tuple(rest if size < 0 else size for size in sizes) or (spec.numel,)
+
+
+def is_failing_view(call: Call, source: TensorSpec | None = None) -> bool:
+    if call.name != "aten::view":
+        return False
+    source = source or tensor(call, 0)
+    return not can_view(source, asked_shape(call, source))
+
+
+def asks_for_channels_last(call: Call) -> bool:
+    return call.name in (*CASTS, "aten::contiguous") and argument(call, -1) in _CHANNELS_LAST
+
+
+def restrided(call: Call, strides: _Strides) -> Call:
+    """The call on tensors with other strides. A nested copy takes its source out of `strides`."""
+
+    def moved(spec: TensorSpec) -> TensorSpec:
+        return spec._replace(strides=strides.get((spec.shape, strides_of(spec)), spec.strides))
+
+    new = call._replace(inputs=mapped(call.inputs, moved))
+    if call.name not in COPYING_IF_NEEDED or not (specs := tensors_in(new.inputs)):
+        return new._replace(children=tuple(restrided(each, strides) for each in call.children))
+    source = specs[0]
+    target = source._replace(strides=in_format(source.shape, asks_for_channels_last(call)))
+    if call.name == "aten::contiguous":
+        copies = not is_dense(source) or ordered_like(source) != ordered_like(target)
+    else:
+        copies = not can_view(source, asked_shape(call, source))
+    if copies:
+        strides.pop((source.shape, strides_of(target)), None)
+    return new._replace(children=(Call("aten::copy_", (target, source)),) if copies else ())
+
+
+def mapped(
+    values: tuple[Argument, ...], change: Callable[[TensorSpec], TensorSpec]
+) -> tuple[Argument, ...]:
+    return tuple(
+        change(v) if isinstance(v, TensorSpec) else mapped(v, change) if isinstance(v, tuple) else v
+        for v in values
+    )
