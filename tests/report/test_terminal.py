@@ -17,7 +17,7 @@ from optracker.report import logged, terminal, text
 from optracker.report.sweep import Job, sweep_table
 from optracker.settings import Settings
 from optracker.trace import Call, Listing, Operation, TensorSpec
-from report_traces import made_trace, matmuls, tower
+from report_traces import gpt, made_trace, matmuls, tower
 
 
 def summary(trace, **settings):
@@ -35,10 +35,10 @@ def flowing(report):
 def test_a_row_holds_the_prediction_its_range_and_the_runs_cost():
     report = summary(matmuls(), total_steps=10**6, prices={"L4": 1.0})
     step = predict(matmuls(), "L4")
-    _, step_ms, span, bound_by, gib, fits, hours, unit, cost = row_of(report, "L4")
+    _, step_ms, span, gib, _, capacity, fits, hours, unit, cost, *_ = row_of(report, "L4")
     assert float(step_ms) == pytest.approx(step.run_time_ms, rel=0.006)
     assert list(map(float, span.split("-"))) == pytest.approx([step.low_ms, step.high_ms], rel=0.05)
-    assert (bound_by, fits, unit) == ("compute", "yes", "h")
+    assert (capacity, fits, unit) == ("22", "yes", "h")
     assert float(gib) == pytest.approx(step.peak_memory_bytes / 2**30, abs=0.05)
     assert float(hours) == pytest.approx(step.run_time_ms / 3.6, rel=0.05)
     assert float(cost.removeprefix("$")) == pytest.approx(step.run_time_ms / 3.6, abs=0.005)
@@ -55,7 +55,7 @@ def test_fit_is_yes_no_or_unknown_and_a_missing_format_is_shown():
 
 def test_measured_and_predicted_are_told_apart():
     assert "Measured on the CPU" in summary(tower())
-    assert "Measured: nothing, this is a dry run" in summary(matmuls())
+    assert "dry run" in summary(matmuls()) and "Measured" not in summary(matmuls())
     report = summary(small_step().load())
     assert "1.00 ms per step, under the profiler" in flowing(report)
     assert "busy for 0.700 ms and idle for 0.300 ms" in flowing(report)
@@ -74,8 +74,34 @@ def test_blacklisted_work_is_one_line_and_changes_no_time():
     hidden = replace(tower(), listing=Listing(blacklist_ops=("aten::relu", "aten::linear")))
     report = summary(hidden)
     assert "aten::linear" not in report
-    assert report.count("(blacklisted)") == 2  # among the modules and among the operators
+    assert report.count("(blacklisted)") == 1
     assert row_of(report, "T4") == row_of(summary(tower()), "T4")
+
+
+def test_the_summary_is_one_screen_with_the_first_findings_and_what_they_save_together():
+    assessment = assess(gpt(), Settings(total_steps=100_000))
+    report = terminal.summary(assessment)
+    assert len(report.splitlines()) <= 28
+    for number, finding in enumerate(assessment.findings[:3], 1):
+        assert f"{number}. " in report and finding.gain in report
+    assert f"Together: {assessment.diagnosis.together(assessment.findings[:3])}." in flowing(report)
+    assert "Memory peaks" in report and report.count("cheapest") == 1
+
+
+def test_a_note_with_other_figures_for_each_gpu_is_said_once():
+    facts = replace(matmuls().facts, loader_workers=1, loader_ms=0.0, loader_slowest_ms=10_000.0)
+    assert summary(replace(matmuls(), facts=facts)).count("The loader must feed") == 1
+
+
+def test_an_update_holds_only_what_has_changed():
+    def items(**facts):
+        trace = replace(matmuls(), facts=replace(matmuls().facts, planned_steps=1000, **facts))
+        return terminal.items_of(assess(trace, Settings(targets=[])))
+
+    assert terminal.update(items(data_wait_ms=500.0), items(data_wait_ms=505.0)) == ""
+    update = terminal.update(items(), items(data_wait_ms=500.0))
+    assert "H100-SXM" in update and "num_workers" in update
+    assert "Memory peaks" not in update and "Run: 1,000 steps" not in update
 
 
 def test_plain_ascii_in_80_columns_with_extreme_figures():

@@ -10,9 +10,11 @@ from rich.cells import cell_len
 
 from optracker.analysis import Assessment, Finding, units
 from optracker.analysis.breakdown import costliest, layer_label
+from optracker.analysis.holders import peak_sentence
 from optracker.analysis.labels import short_source
 from optracker.prediction.operations import BLACKLISTED
 from optracker.report import figures, measurements, text, wording
+from optracker.report.names import shortened_names
 
 Item = list[str]
 """Lines that an update prints together or not at all. One without lines parts two paragraphs."""
@@ -48,6 +50,7 @@ def items_of(assessment: Assessment, folder: str | os.PathLike[str] | None = Non
         *_gpus(assessment),
         None,
         *_advice(assessment),
+        text.wrapped(peak_sentence(step) or ""),
         text.wrapped(_costliest(assessment)),
         None,
         *([notes([note]) for note in _notes(assessment)]),
@@ -147,7 +150,7 @@ def _costliest(assessment: Assessment) -> str:
     step, layers = assessment.headline.prediction, assessment.layers
     modules = costliest(step, assessment.trace, lambda op: layer_label(op, layers))
     shown = modules[:_COSTLIEST] + [row for row in modules[_COSTLIEST:] if row[0] == BLACKLISTED]
-    names = [text.ending(name, _NAME_CELLS) for name, _ in shown]
+    names = shortened_names([name for name, _ in shown], _NAME_CELLS)
     shares = [units.percent(ms / step.device_time_ms) for _, ms in shown]
     listed = ", ".join(map(" ".join, zip(names, shares, strict=True)))
     return f"Costliest: {listed}." if shown else ""

@@ -160,6 +160,8 @@ def _renamed(step: Rewrite) -> tuple[tuple[str, str], ...]:
     elements, trainable = _weight_elements(step.trace)
     renamed = {old_autocast: autocast or weights} if old_autocast else {}
     for dtype in elements or [old_weights]:
+        if dtype == "float32" and old_weights in HALVES and weights in HALVES:
+            continue  # The job chose fp32 beside its half weights, as for adapters and logits.
         # Mixed precision keeps what it trains in fp32, and leaves a frozen half as it is.
         is_frozen = bool(trainable) and trainable[dtype] < elements[dtype] / 2
         stays_half = dtype in HALVES and (is_frozen or old_autocast)
