@@ -150,3 +150,18 @@ def test_operations_convert_to_flat_frames(trace):
         assert head.flops == 2 * ROWS * WIDTH * CLASSES
         assert head.inputs.startswith(f"float32[{ROWS}, {WIDTH}], ")
         assert all(map(pandas.api.types.is_scalar, head))
+
+
+def test_work_that_is_added_to_a_measured_step_takes_its_modelled_time():
+    file, square = ChromeFile(), [4096, 4096]
+    file.range("ProfilerStep#0", 0, 5000)
+    file.operator("aten::mm", 0, 20, square, square)
+    file.launch("sgemm", 2, 10, 3000)
+    file.operator("autograd::engine::evaluate_function: torch::autograd::AccumulateGrad", 30, 50)
+    file.operator("torch::autograd::AccumulateGrad", 31, 40, square)
+    step = predict(measured := file.load(), "H100", gpus=2)
+    (modelled,) = named(predict(measured, "H100", gpus=2, anchor=False), "DDP's copy")
+    assert step.anchored
+    assert {op.name: op.run_time_ms for op in step.operations} == pytest.approx(
+        {"aten::mm": 3.0, "AccumulateGrad": 0.0, "DDP's copy": modelled.run_time_ms}
+    )

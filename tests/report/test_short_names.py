@@ -12,6 +12,7 @@ TOWERS = ["model.vision.layers.[0-11].mlp.fc1", "model.text.layers.[0-11].mlp.fc
     ("names", "cells", "expected"),
     [
         (TOWERS, 40, TOWERS),
+        (["layers.0.post_attention_layernorm"], 24, ["post_attention_layernorm"]),
         (TOWERS, 20, ["...vision...mlp.fc1", "...text...mlp.fc1"]),
         (
             ["net.layer1.0.conv2", "net.layer2.0.conv2"],

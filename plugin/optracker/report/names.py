@@ -24,7 +24,8 @@ def _shortened(path: list[str], others: list[list[str]], cells: int) -> str:
     kept = sorted(range(len(path)), key=worth)
     while len(kept) > 1 and cell_len(_joined(path, kept)) > cells:
         del kept[0]
-    return text.shortened(_joined(path, kept), cells)
+    name = _joined(path, kept)
+    return text.shortened(name if cell_len(name) <= cells else name.strip("."), cells)
 
 
 def _telling(path: list[str], others: list[list[str]]) -> set[int]:
