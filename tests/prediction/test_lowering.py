@@ -119,6 +119,15 @@ def test_a_step_recorded_under_cpu_autocast_is_lowered_like_an_fp32_one(precisio
     assert from_mixed == from_plain
 
 
+def test_another_half_precision_leaves_the_jobs_own_fp32_alone():
+    model = nn.Sequential(nn.Linear(64, 4096).bfloat16())
+    model.scale = nn.Parameter(torch.ones(1))
+    model.register_forward_hook(lambda module, _, output: output.float() * module.scale)
+    trace = track(model, torch.randn(256, 64).bfloat16())
+    own, other = (predict(trace, "A100", precision=p).memory for p in ("bf16-true", "16-true"))
+    assert other.activations_bytes == own.activations_bytes
+
+
 def test_a_true_half_precision_has_no_casts():
     works = kernels(track(block(), torch.randn(4, 16)), precision="bf16-true")
     assert {work.dtype for work in works} == {"bfloat16"}

@@ -54,6 +54,8 @@ def from_training_arguments(arguments: Any) -> JobSpec:
     is_renamed = getattr(arguments, _NEW_SWITCH, None) is not None  # it then beats the old name
     switch = _NEW_SWITCH if is_renamed or not hasattr(arguments, _SWITCH) else _SWITCH
     given = {"optim": optim, "fsdp": bool(arguments.fsdp), switch: bool(getattr(arguments, switch))}
+    if arguments.max_steps <= 0 and arguments.num_train_epochs <= 1:
+        given["has_one_epoch"] = True
     spec = JobSpec(defers_reduction=not syncs, arguments=given)
     if arguments.deepspeed:
         precision = "bf16-mixed" if arguments.bf16 else "16-mixed" if arguments.fp16 else None

@@ -8,7 +8,7 @@ from typing import Literal
 
 from optracker.devices import Device
 from optracker.prediction.growth import Kept, full_at
-from optracker.prediction.memory import Memory as Memory
+from optracker.prediction.memory import Memory
 from optracker.prediction.operations import PredictedOperation
 from optracker.prediction.options import Options
 from optracker.prediction.run_length import Batching, RunLength

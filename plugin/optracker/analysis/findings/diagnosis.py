@@ -151,14 +151,15 @@ class Diagnosis:
             return None
         old_ms, new_ms = _ms_per_step(before) + measured_ms, _ms_per_step(after, like=before)
         share = 1 - new_ms / old_ms if old_ms else 0.0
+        is_counted = None not in (old.memory, new.memory)  # A profile's total holds for no fix.
         cost_usd = self._before.cost_usd
         return Saving(
             old_ms - new_ms,
-            _held_bytes(old) - _held_bytes(new),
+            _held_bytes(old) - _held_bytes(new) if is_counted else 0,
             share,
             1 - new.fed_step_ms / old.fed_step_ms if old.fed_step_ms else 0.0,
             cost_usd and cost_usd * share,
-            _runs_out(old) and not _runs_out(new),
+            is_counted and _runs_out(old) and not _runs_out(new),
         )
 
     def _fixed(self, fix: Fix) -> Estimate:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from optracker.analysis.recipe import Recipe
 from optracker.analysis.search.space import COMPILED, RECOMPUTED
 from optracker.prediction import Prediction
-from optracker.prediction.result import Memory
+from optracker.prediction.memory import Memory
 
 # Sharding adds copies and takes the casts of weights away. This much holds with it and without.
 _SURE = 0.9

@@ -50,7 +50,8 @@ def frozen_outputs(job: Job) -> Iterator[Lead]:
 def _has_one_epoch(facts: RunFacts) -> bool:
     """The function `dry_run` makes a Trainer of its own, whose one epoch says nothing."""
     is_own_trainer = facts.origin != "dry" or facts.planned_steps or "script" in (facts.names or {})
-    return bool(is_own_trainer) and (facts.arguments or {}).get("max_epochs") == 1
+    given = facts.arguments or {}
+    return "has_one_epoch" in given or (bool(is_own_trainer) and given.get("max_epochs") == 1)
 
 
 def _may_be_averaged(trace: Trace, modules: tuple[str, ...]) -> bool:
