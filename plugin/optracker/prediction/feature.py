@@ -25,7 +25,7 @@ _NODES_KEPT = 2_000_000  # for each trace. Graphs share most of theirs, so this 
 
 
 class Move(NamedTuple):
-    """A value of a what-if that the verdict, the savings or a plan's search may try.
+    """A value of a what-if that the savings or a plan's search may try.
 
     Attributes:
         label: Its words in a plan's recipe.
@@ -90,7 +90,7 @@ class Rewrite:
 
 
 class Feature:
-    """What the predictor, the advice and the reports know about one what-if.
+    """What the predictor, the plans and the reports know about one what-if.
 
     Attributes:
         needs: What a trace must hold for the what-if to change: "storages" are the step's
@@ -137,12 +137,8 @@ class Feature:
         return next(labels, f"{self.name.replace('_', ' ')} {value}")
 
     def applies(self, move: Move, trace: Trace, step: Prediction) -> bool:
-        """Whether the move is worth predicting for this step."""
+        """Whether a move that changes the arithmetic is worth predicting for this step."""
         return bool(getattr(step.options, self.name) != move.value)
-
-    def advice(self, move: Move, step: Prediction) -> str | None:
-        """The words with which a verdict suggests the move, or None if it does not."""
-        return None
 
     def what_ifs(self, move: Move, options: Options) -> dict[str, Any]:
         """The keywords of `predict` that make the move."""

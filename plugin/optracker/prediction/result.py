@@ -13,6 +13,7 @@ from optracker.prediction.operations import PredictedOperation
 from optracker.prediction.options import Options
 from optracker.prediction.run_length import Batching, RunLength
 from optracker.prediction.simulate.modelled import TimedStep
+from optracker.trace.frames import OperationList
 
 BoundBy = Literal["data", "host", "bandwidth", "compute", "communication"]
 Obstacle = Literal["data", "host_work", "syncs", "host", "communication"]
@@ -76,12 +77,12 @@ class Prediction:
     kept: tuple[Kept, ...]
     length: RunLength
     timed_steps: Sequence[TimedStep]
-    _list_operations: Callable[[], list[PredictedOperation]]
+    _list_operations: Callable[[], OperationList[PredictedOperation]]
     _count_memory: Callable[[], Memory | None]
     _time_validation: Callable[[], float | None]
 
     @cached_property
-    def operations(self) -> list[PredictedOperation]:
+    def operations(self) -> OperationList[PredictedOperation]:
         """The listed operations of all tracked steps, and each step's blacklisted work as one."""
         return self._list_operations()
 

@@ -10,7 +10,6 @@ from optracker.errors import OpTrackerError
 from optracker.prediction.feature import TRACK_AGAIN, Feature, Move, Rewrite
 from optracker.prediction.graph import ACCUMULATE_GRAD, UNKNOWN, Action, Draft, Graph, Node
 from optracker.prediction.options import Options
-from optracker.prediction.result import Prediction
 from optracker.trace import Trace
 
 
@@ -41,12 +40,6 @@ class Accumulation(Feature):
     def apply(self, step: Rewrite) -> None:
         if step.trains and step.changes(self.name) and step.options.accumulation > 1:
             step.apply(accumulate, step.options.accumulation)
-
-    def advice(self, move: Move, step: Prediction) -> str | None:
-        if not (step.options.batch_size and step.fits and step.bound_by == "host"):
-            return None
-        size = self.what_ifs(move, step.options)["batch_size"]
-        return f"One batch of {size} in place of accumulation"
 
     def what_ifs(self, move: Move, options: Options) -> dict[str, Any]:
         return {self.name: 1, "batch_size": (options.batch_size or 1) * options.accumulation}

@@ -11,7 +11,6 @@ from optracker.errors import OpTrackerError
 from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import Action, Draft, Graph, Value
 from optracker.prediction.options import Options, parse_version
-from optracker.prediction.result import Prediction
 from optracker.prediction.timing.hardware import attention_backends
 from optracker.trace import dtype_bytes
 from optracker.trace.caching import computed_once
@@ -40,9 +39,6 @@ class AttentionBackend(Feature):
 
     def instruction(self, value: str) -> str:
         return f"Choose the {value} backend with torch.nn.attention.sdpa_kernel."
-
-    def advice(self, move: Move, step: Prediction) -> str | None:
-        return "Fused attention" if step.options.attention == "math" else None
 
 
 @computed_once

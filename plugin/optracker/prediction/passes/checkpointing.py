@@ -14,7 +14,6 @@ from optracker.prediction.graph import Draft, Graph, Node
 from optracker.prediction.graph.blocks import block_finder
 from optracker.prediction.options import Options
 from optracker.prediction.passes.reruns import link_reruns
-from optracker.prediction.result import Prediction
 from optracker.trace import Trace
 
 
@@ -54,9 +53,6 @@ class Checkpointing(Feature):
 
     def phrase(self, options: Options) -> str | None:
         return None if options.checkpointing == "none" else self.label(options.checkpointing)
-
-    def advice(self, move: Move, step: Prediction) -> str | None:
-        return "Switching checkpointing off" if move.value == "none" and step.fits else None
 
 
 def without_reruns(graph: Graph, everywhere: bool) -> Graph:

@@ -66,9 +66,6 @@ class OptimizerStyle(Feature):
             return False
         return bool(trace.facts.optimizers) and step.options.optimizer not in (move.value, "8bit")
 
-    def advice(self, move: Move, step: Prediction) -> str | None:
-        return "A fused optimizer" if move.value == "fused" else None
-
 
 def style_on_gpu(trace: Trace, has_foreach: bool) -> str | None:
     """How a GPU would run the job's optimizers. torch has `foreach` by default since 2.0."""

@@ -92,16 +92,6 @@ class Precision(Feature):
         is_next = step.options.precision == "bf16-mixed" and move.value == "bf16-true"
         return is_next and takes_half_weights(trace)
 
-    def advice(self, move: Move, step: Prediction) -> str | None:
-        if step.options.precision == "32-true":
-            return f"Precision {move.value}"
-        fp32_ms = step.fp32_ms
-        if sum(fp32_ms.values()) <= _NOTABLE_FP32_SHARE * step.device_time_ms:
-            return None
-        # An autograd node's name says less than that of the operator which it comes from.
-        costliest = max(fp32_ms, key=lambda name: ("Backward" not in name, fp32_ms[name]))
-        return f"Autocast leaves {costliest} in fp32: precision {move.value}"
-
 
 class Tf32(Feature):
     """TF32 needs no pass: `Libraries` picks each product's format when it is timed."""

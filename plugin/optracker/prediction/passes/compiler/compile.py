@@ -15,7 +15,6 @@ from optracker.prediction.options import Options
 from optracker.prediction.passes.autocast import CASTS
 from optracker.prediction.passes.compiler.compiled import ran_compiled, was_compiled
 from optracker.prediction.passes.compiler.fusion import REDUCING, SAME_SIZE, fuse, is_fusible
-from optracker.prediction.result import Prediction
 from optracker.trace import Step, Trace, tensors_in
 from optracker.trace.caching import computed_once
 from optracker.what_ifs import WhatIfs
@@ -84,20 +83,6 @@ class Compile(Feature):
 
     def phrase(self, options: Options) -> str | None:
         return _PHRASES.get(options.compile)
-
-    def applies(self, move: Move, trace: Trace, step: Prediction) -> bool:
-        is_by_block = compiles_by_block(trace, step.options)
-        return super().applies(move, trace, step) and (move.value == "blocks") == is_by_block
-
-    def advice(self, move: Move, step: Prediction) -> str | None:
-        options = step.options
-        if move.value == "blocks":
-            return None if options.compile else "torch.compile, block by block,"
-        can_be_graphed = options.accumulation == 1 and not options.is_sharded
-        if step.bound_by == "host" and can_be_graphed:
-            is_graphed = move.value == "reduce-overhead"
-            return "torch.compile with CUDA graphs (reduce-overhead)" if is_graphed else None
-        return "torch.compile" if move.value is True and not options.compile else None
 
 
 def compiles_by_block(trace: Trace, options: Options) -> bool:
