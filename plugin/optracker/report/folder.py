@@ -7,6 +7,7 @@ from pathlib import Path
 from optracker.analysis import Assessment
 from optracker.errors import OpTrackerError
 from optracker.files import write_atomically
+from optracker.report.markdown import FINDINGS_FILE, findings_markdown
 from optracker.report.page import report_html
 from optracker.report.svg import summary_svg
 from optracker.report.tables import operations_csv, predictions_csv
@@ -16,6 +17,7 @@ FILES: dict[str, Callable[[Assessment], str]] = {
     "predictions.csv": predictions_csv,
     "operations.csv": operations_csv,
     "summary.svg": summary_svg,
+    FINDINGS_FILE: findings_markdown,
     "report.html": report_html,
     "timeline.json": timeline_json,
 }

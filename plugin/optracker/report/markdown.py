@@ -1,13 +1,18 @@
-"""The description of an MLflow run."""
+"""The description of an MLflow run, and findings.md."""
 
 import re
 from collections.abc import Sequence
 
-from optracker.analysis import Assessment
-from optracker.report import figures, measurements, text, wording
+from optracker.analysis import Assessment, Finding
+from optracker.report import figures, measurements, source_lines, text, wording
 
 MAX_LENGTH = 5000
 """The most that a tag holds in every MLflow store."""
+
+FINDINGS_FILE = "findings.md"
+
+_DESCRIBED_FINDINGS = 3
+_FINDING_CELLS = 300
 
 # The last character of each match is the one that would be read as markup.
 _MARKUP = re.compile(
@@ -26,9 +31,11 @@ def description(assessment: Assessment) -> str:
     columns = figures.SUMMARY
     rows = [[row.get(name, "") for name in columns] for row in wording.gpu_rows(assessment)]
     aligned = (":--" if figures.COLUMNS[name].is_left else "--:" for name in columns)
+    findings = assessment.findings[:_DESCRIBED_FINDINGS]
     lines = [
         f"**{_escaped(assessment.recommendation)}**\n",
         f"{_escaped(assessment.verdict)}\n",
+        *_findings(assessment, findings, quotes=False),
         f"{_escaped(f'Predicted in {wording.scenario(headline.prediction)}.')}\n",
         _row([name[0].upper() + name[1:] for name in columns]),
         f"|{'|'.join(aligned)}|",
@@ -48,6 +55,41 @@ def description(assessment: Assessment) -> str:
     while sum(map(len, lines)) + len(lines) + len(ending) > MAX_LENGTH:
         lines.pop()
     return "\n".join(lines) + ending
+
+
+def findings_markdown(assessment: Assessment) -> str:
+    scenario = wording.scenario(assessment.headline.prediction)
+    lines = [
+        "# Findings\n",
+        _escaped(f"{wording.subject(assessment.trace)}. Predicted in {scenario}.") + "\n",
+        _escaped(assessment.verdict) + "\n",
+    ]
+    found = _findings(assessment, assessment.findings[: wording.MOST_FINDINGS], quotes=True)
+    return "\n".join(lines + (found or [_escaped(wording.no_findings(assessment)) + "\n"]))
+
+
+def _findings(assessment: Assessment, findings: Sequence[Finding], quotes: bool) -> list[str]:
+    if not findings:
+        return []
+    lines = [_escaped(f"What would help most on {assessment.headline.name}:") + "\n"]
+    for rank, finding in enumerate(findings, 1):
+        place = f"{source_lines.place(finding.source)}: " if finding.source else ""
+        words = _escaped(text.shortened(place + finding.message, _FINDING_CELLS))
+        lines.append(f"{rank}. {words} **{_escaped(finding.gain)}**\n")
+        if quotes:
+            lines += _quoted(source_lines.quote(finding.source))
+    joint = wording.joint_gain(assessment, findings)
+    return [*lines, f"{_escaped(joint)}\n"] if joint else lines
+
+
+def _quoted(quote: source_lines.Quote) -> list[str]:
+    """Each line starts with its number, so none can close the fence."""
+    code = [
+        f"    {'>' if number == quote.number else ' '} {number:>4}  {line}".rstrip()
+        for number, line in quote.lines.items()
+    ]
+    block = ["    ```", *code, "    ```\n"] if code else []
+    return [*block, f"    {quote.remark}\n"] if quote.remark else block
 
 
 def _escaped(sentence: str) -> str:

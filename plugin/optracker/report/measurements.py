@@ -1,5 +1,7 @@
 """What was measured, in words and cells."""
 
+from collections import defaultdict
+
 from optracker.analysis import Assessment, units
 from optracker.analysis.measured import AchievedRate, Measured
 from optracker.report import ranks, step_parts, wording
@@ -43,12 +45,26 @@ def loader(trace: Trace) -> str | None:
 
 
 def mix(trace: Trace) -> str | None:
-    if not (seen := trace.facts.batches_seen):
+    seen = trace.facts.batches_seen
+    # A dry run counts its batches even if all are equal. If they differ, it tracks two sizes.
+    if not seen or (trace.facts.origin == "dry" and len(mix_rows(trace)) < 2):
         return None
     return (
         f"Batches vary in size: times are for the mix of the {seen:,} that were seen, from "
         f"{units.counted(len(trace.records), 'tracked step')}, and memory is for the largest."
     )
+
+
+def mix_rows(trace: Trace) -> list[tuple[str, str]]:
+    """The size of each tracked step's inputs, with the share of the run that has that size."""
+    sizes: dict[int, float] = defaultdict(float)
+    for step in trace.records:
+        input_bytes = sum(each.size_bytes for each in step.storages if each.role == "input")
+        sizes[input_bytes] += trace.step_weights[step.index]
+    return [
+        (f"{units.figure(size / 2**10)} KiB", units.percent(share))
+        for size, share in sorted(sizes.items())
+    ]
 
 
 def self_check_error(assessment: Assessment) -> float | None:

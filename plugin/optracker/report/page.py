@@ -1,8 +1,8 @@
 """report.html: one file that needs no network. assets/page.html lays it out; scripts add detail."""
 
-from collections import defaultdict
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -12,10 +12,9 @@ from optracker.analysis.assessment import unmodelled_share
 from optracker.analysis.rows import Row
 from optracker.prediction import Prediction
 from optracker.report import measurements, ranks, step_parts, text, wording
-from optracker.report.figures import cells_of
 from optracker.report.page_data import page_data
+from optracker.report.page_findings import page_findings
 from optracker.report.page_plan import page_plan
-from optracker.trace import Trace
 
 _SCRIPTS = ("dom.js", "plots.js", "roofline.js", "bars.js", "tables.js", "plan.js", "main.js")
 _SENTENCE_CELLS = 1500
@@ -28,19 +27,23 @@ class _Card(NamedTuple):
     kind: str = ""
 
 
-def report_html(assessment: Assessment, file_name: str | None = None) -> str:
-    """`file_name` is that of the trace, for one that was read from a file."""
+def report_html(assessment: Assessment, trace_file: str | Path = "") -> str:
+    """`trace_file` is given for a trace that was read from a file."""
     trace, step = assessment.trace, assessment.headline.prediction
-    plan = page_plan(assessment)
+    plan, file = page_plan(assessment), Path(trace_file)
+    findings = page_findings(assessment, file.stat().st_mtime if file.is_file() else None)
     check = filter(None, [measurements.self_check(assessment)])
     return _template().render(
         style=_asset("page.css"),
         script="\n".join(map(_asset, _SCRIPTS)),
-        data=page_data(assessment, plan),
+        data=page_data(assessment, plan, findings),
+        findings=findings,
+        no_findings=wording.no_findings(assessment),
+        joint_gain=wording.joint_gain(assessment, [each.finding for each in findings]),
         assessment=assessment,
         plan=plan,
-        cells_of=cells_of,
-        subject=": ".join(filter(None, [file_name, wording.subject(trace)])),
+        cells_of=wording.gpu_cells,
+        subject=": ".join(filter(None, [file.name, wording.subject(trace)])),
         cards=_cards(assessment, plan.best),
         scenario=wording.scenario(step),
         run_scope=wording.run_scope(assessment.estimates),
@@ -49,7 +52,7 @@ def report_html(assessment: Assessment, file_name: str | None = None) -> str:
         parts_rows=step_parts.rows(trace),
         ranks_table=ranks.table(trace),
         mix=measurements.mix(trace),
-        mix_rows=_mix_rows(trace),
+        mix_rows=measurements.mix_rows(trace),
         measured=[*measurements.sentences(trace, assessment.measured), *check, *trace.notes],
         achieved_header=measurements.ACHIEVED_HEADER,
         achieved_rows=measurements.achieved_rows(assessment.measured),
@@ -90,7 +93,7 @@ def _cards(assessment: Assessment, planned: Row | None) -> list[_Card]:
         detail = f"{steps} in {pick.time_and_cost()}{doubt}."
         ties = assessment.goal.ties(title, pick, assessment.estimates)
         cards.append(_Card(f"{title}, as the job is", pick.name, f"{detail} {ties}"))
-    cells = cells_of(assessment.headline)
+    cells = wording.gpu_cells(assessment.headline)
     unfit = assessment.headline.prediction.fits is False
     detail = f"On {cells['GPU']}; 80% range {cells['80% range']} ms"
     detail += "; does not fit" if unfit else ""
@@ -102,18 +105,6 @@ def _cards(assessment: Assessment, planned: Row | None) -> list[_Card]:
         detail = f"On {wording.hardware(trace)}{profiled}"
         cards.append(_Card("Measured step", f"{units.figure(trace.run_time_ms)} ms", detail))
     return cards
-
-
-def _mix_rows(trace: Trace) -> list[tuple[str, str]]:
-    """The size of each tracked step's inputs, with the share of the run that has that size."""
-    sizes: dict[int, float] = defaultdict(float)
-    for step in trace.records:
-        input_bytes = sum(each.size_bytes for each in step.storages if each.role == "input")
-        sizes[input_bytes] += trace.step_weights[step.index]
-    return [
-        (f"{units.figure(size / 2**10)} KiB", units.percent(share))
-        for size, share in sorted(sizes.items())
-    ]
 
 
 def _predicted(assessment: Assessment) -> list[str]:

@@ -1,11 +1,12 @@
 """The figures that report.html's scripts draw."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from optracker.analysis import Assessment, Estimate, units
 from optracker.analysis.breakdown import step_split_ms
+from optracker.analysis.folding import Layer
 from optracker.analysis.grouping import (
     SEVERAL,
     Branch,
@@ -16,7 +17,8 @@ from optracker.analysis.grouping import (
 )
 from optracker.devices import find_device
 from optracker.devices.machines import in_usual_machine
-from optracker.report import figures, text, wording
+from optracker.report import figures, source_lines, text, wording
+from optracker.report.page_findings import PageFinding
 from optracker.report.page_plan import PagePlan
 
 MAX_BYTES = 1_500_000
@@ -25,7 +27,7 @@ _MOST_ROWS = 2000
 _NAME_CELLS = 300
 
 
-def page_data(assessment: Assessment, plan: PagePlan) -> str:
+def page_data(assessment: Assessment, plan: PagePlan, findings: Sequence[PageFinding]) -> str:
     """JSON that is safe inside a script element. Rows are merged until it is small enough."""
     groups = group_operations(assessment)
     branches = module_tree(groups)
@@ -38,10 +40,12 @@ def page_data(assessment: Assessment, plan: PagePlan) -> str:
     most = _MOST_ROWS
     while True:
         rows = condensed(groups, most)
+        kinds: dict[str, int] = {}
         document = {
             "gpus": gpus,
             "plan": planned,
-            "operators": list(map(_operator, rows)),
+            "operators": [_operator(row, findings, kinds) for row in rows],
+            "kinds": list(kinds),
             "operatorsNote": _operators_note(assessment, len(groups), rows),
             "modules": _modules(branches[:most]),
             "modulesNote": _modules_note(branches, most),
@@ -65,7 +69,7 @@ def _gpu(estimate: Estimate) -> dict[str, Any]:
     step, run = estimate.prediction, estimate.with_length()
     ends_ms = (step.low_ms, step.run_time_ms, step.high_ms)
     return {
-        "name": _name(step.device.name),
+        "name": _name(estimate.name),
         "fits": step.fits,
         "tight": step.tight,
         "fullAtStep": step.out_of_memory_step if step.fills_up else None,
@@ -98,8 +102,26 @@ def _remarks(estimate: Estimate) -> Iterator[str]:
         )
 
 
-def _operator(group: OperationGroup) -> dict[str, Any]:
-    row: dict[str, Any] = {field: _name(value) for field, value in group.key._asdict().items()}
+def _classes(layer: Layer | None) -> str:
+    """The module's class, and then those of the modules around it."""
+    kinds = []
+    while layer is not None:
+        kinds.append(layer.kind)
+        layer = layer.parent
+    return " ".join(dict.fromkeys(kinds))
+
+
+def _operator(
+    group: OperationGroup, findings: Sequence[PageFinding], kinds: dict[str, int]
+) -> dict[str, Any]:
+    """`kinds` gathers the lists of classes, which many rows share."""
+    key = group.key
+    row: dict[str, Any] = {field: _name(value) for field, value in key._asdict().items()}
+    row["source"] = _name(source_lines.place(key.source))
+    row["kinds"] = kinds.setdefault(_name(_classes(group.layer)), len(kinds))
+    own = (key.module, key.name, key.phase, key.source)
+    if ranks := [rank for rank, each in enumerate(findings, 1) if own in each.operators]:
+        row["findings"] = ranks
     row |= {"calls": round(group.calls, 2), "ms": _rounded(group.run_time_ms)}
     if group.measured_ms is not None:
         row["measuredMs"] = _rounded([group.measured_ms])[0]

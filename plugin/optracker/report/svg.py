@@ -9,7 +9,7 @@ from html import escape
 from optracker.analysis import Assessment, Estimate
 from optracker.analysis.breakdown import step_split_ms
 from optracker.report import text, wording
-from optracker.report.figures import UNSUPPORTED, cells_of
+from optracker.report.figures import UNSUPPORTED
 
 COLOURS = {
     "data": "#d98e04",
@@ -64,7 +64,7 @@ def _x(ms: float) -> float:
 
 
 def _row(estimate: Estimate, y: int) -> list[str]:
-    step, cells = estimate.prediction, cells_of(estimate)
+    step, cells = estimate.prediction, wording.gpu_cells(estimate)
     figures, colour, mark = (
         f"{cells['step ms']} ms ({cells['80% range']})",
         _INK,

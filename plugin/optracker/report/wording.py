@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from optracker.analysis import Assessment, Estimate, units
+from optracker.analysis import Assessment, Estimate, Finding, units
+from optracker.errors import forgiving
 from optracker.prediction import Prediction
 from optracker.prediction.features import FEATURES
 from optracker.report.figures import UNSUPPORTED, cells_of
@@ -13,11 +14,30 @@ from optracker.trace import Trace
 from optracker.what_ifs import WHAT_IFS
 
 FED = "Fed: without this machine's wait for data, loggers and long Python."
+MOST_FINDINGS = 10
+
+
+def gpu_cells(estimate: Estimate) -> dict[str, str]:
+    """A row's figures are those of all its GPUs, so its name has their count."""
+    return cells_of(estimate) | {"GPU": estimate.name}
 
 
 def gpu_rows(assessment: Assessment) -> list[dict[str, str]]:
     unsupported = ({"GPU": name, "bound by": UNSUPPORTED} for name in assessment.unsupported)
-    return [*map(cells_of, assessment.estimates), *unsupported]
+    return [*map(gpu_cells, assessment.estimates), *unsupported]
+
+
+def no_findings(assessment: Assessment) -> str:
+    return f"Found nothing to fix that would gain much on {assessment.headline.name}."
+
+
+def joint_gain(assessment: Assessment, findings: Sequence[Finding]) -> str | None:
+    """What several fixes gain at once, which is not the sum of their gains."""
+    saving = None
+    with forgiving("The findings were not priced together"):
+        saving = assessment.diagnosis.together(findings) if len(findings) > 1 else None
+    these = "Both" if len(findings) == 2 else f"All {len(findings)}"
+    return f"{these} together: {saving}." if saving and str(saving) else None
 
 
 def subject(trace: Trace) -> str:

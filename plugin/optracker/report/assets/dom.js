@@ -27,6 +27,17 @@ function keepingFocus(redraw) {
   if (id && document.activeElement?.id !== id) byId(id)?.focus({ preventScroll: true });
 }
 
+// What the reader picked stays in the history's entry, so Back finds it. MLflow's frame has no storage.
+const recalled = (key) => history.state?.[key];
+
+function remember(changes) {
+  try {
+    history.replaceState({ ...history.state, ...changes }, "");
+  } catch {
+    // Safari limits how often a page may do this.
+  }
+}
+
 const hint = (words) => html("p", { class: "hint" }, words);
 const dot = (colour) => html("i", { class: "dot", style: `background: var(--${colour})` });
 

@@ -17,6 +17,7 @@ function start(data) {
     const gpu = data.gpus[position];
     const unfit = gpu.fits === false;
     picker.selectedIndex = position;
+    remember({ gpu: position });
     gpuRows.forEach((row, index) => row.classList.toggle("chosen", index === position));
     byId("picked").textContent =
       `predicted step ${figure(gpu.stepMs[1])} ms (80% range ${gpu.range})${unfit ? "; does not fit" : ""}`;
@@ -35,7 +36,7 @@ function start(data) {
   byId("modules-note").textContent = data.modulesNote;
   byId("operators-note").textContent = data.operatorsNote;
   drawStepBars(data.gpus);
-  choose(0);
+  choose(data.gpus[recalled("gpu")] ? recalled("gpu") : 0);
 }
 
 start(JSON.parse(byId("data").textContent));

@@ -33,22 +33,23 @@ function recipe(row) {
 function startPlan(rows) {
   if (!rows.length) return () => {};
   let chosen = 0;
-  const drawPlot = () => drawCostPlot(byId("plan-plot"), rows, chosen, choose);
+  const drawPlot = () => drawCostPlot(byId("plan-plot"), rows, chosen, choose, true);
   const lines = rows.filter((row) => !row.beaten).map((row, position) =>
     html("tr", { click: () => choose(position) },
       html("td", { class: "left words" },
-        html("button", {}, row.name),
+        html("button", {}, `${position + 1}. ${row.name}`),
         html("small", {}, row.recipe)),
       row.cells.map((cell) => html("td", {}, cell))));
 
   function choose(position) {
     chosen = position;
+    remember({ plan: position });
     lines.forEach((line, index) => line.classList.toggle("chosen", index === position));
     byId("recipe").replaceChildren(...recipe(rows[position]));
     drawPlot();
   }
 
   byId("shortlist").tBodies[0].append(...lines);
-  choose(0);
+  choose(rows[recalled("plan")] ? recalled("plan") : 0);
   return drawPlot;
 }

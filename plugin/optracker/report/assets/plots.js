@@ -43,7 +43,7 @@ function plot(container, height, xAxis, yAxis) {
 
 // The first spot beside a point where a label covers nothing that is `taken`; it is then taken too.
 function freeSpot(cx, cy, width, taken, frame) {
-  const spots = [0, -13, 13, -26, 26].flatMap((dy) => [cx + 8, cx - 8 - width].map((x) => ({ x, y: cy + dy, width })));
+  const spots = [0, -13, 13, -26, 26].flatMap((dy) => [cx + 11, cx - 11 - width].map((x) => ({ x, y: cy + dy, width })));
   const inside = spots.filter((spot) => spot.x >= frame.left && spot.x + width <= frame.right + MARGIN.right);
   const covers = (a, b) => Math.abs(a.y - b.y) < 12 && a.x < b.x + b.width && b.x < a.x + a.width;
   const spot = inside.find((candidate) => !taken.some((other) => covers(candidate, other)));
@@ -52,7 +52,8 @@ function freeSpot(cx, cy, width, taken, frame) {
 }
 
 // `runs` have `hours` and `usd`, each as low, middle and high. One that is `beaten` stays in the background.
-function drawCostPlot(container, runs, chosenAt, choose) {
+// Points that are `numbered` lie too close for names, so only the chosen one has its name.
+function drawCostPlot(container, runs, chosenAt, choose, numbered = false) {
   const priced = runs.filter((run) => run.usd && run.usd[0] > 0);
   if (!priced.length) {
     container.replaceChildren(hint("None of these GPUs has a price. The prices setting gives them one."));
@@ -72,6 +73,7 @@ function drawCostPlot(container, runs, chosenAt, choose) {
       const [[x1, cx, x2], [y1, cy, y2]] = [times(run).map(frame.x), run.usd.map(frame.y)];
       const name = run.fits === false ? `${run.name} (does not fit)` : run.name;
       const kinds = ["point", run.fits === false && "alarm", run.beaten && "beaten", run === chosen && "chosen"];
+      const hasNumber = numbered && !run.beaten;
       const group = svg("g", {
         id: `${container.id}-${position}`, class: kinds.filter(Boolean).join(" "), role: "button", tabindex: 0,
         click: () => choose(position),
@@ -79,12 +81,14 @@ function drawCostPlot(container, runs, chosenAt, choose) {
       },
         svg("title", {}, `${name}: ${run.timeAndCost}`),
         svg("line", { x1, y1, x2, y2 }),
-        svg("circle", { cx, cy, r: run === chosen ? 6 : 4.5 }));
-      frame.root.append(group);
+        svg("circle", { cx, cy, r: hasNumber ? 7.5 : run === chosen ? 6 : 4.5 }),
+        hasNumber && svg("text", { class: "rank", x: cx, y: cy + 3.5 }, `${position + 1}`));
       return [run, { group, name, cx, cy }];
     }));
+    const layer = (beaten) => priced.filter((run) => Boolean(run.beaten) === beaten).map((run) => marks.get(run).group);
+    frame.root.append(...layer(true), ...layer(false));
     const taken = [...marks].filter(([run]) => !run.beaten).map(([, { cx, cy }]) => ({ x: cx - 5, y: cy, width: 10 }));
-    for (const run of new Set([chosen, ...priced.filter(({ beaten }) => !beaten)])) {
+    for (const run of new Set([chosen, ...(numbered ? [] : priced)])) {
       if (marks.has(run)) addLabel(marks.get(run), taken, frame);
     }
   });
@@ -95,6 +99,9 @@ function drawCostPlot(container, runs, chosenAt, choose) {
 function addLabel({ group, name, cx, cy }, taken, frame) {
   const label = group.appendChild(svg("text", { class: "label" }, name));
   const spot = freeSpot(cx, cy, label.getComputedTextLength(), taken, frame);
-  if (spot) filled(label, { x: spot.x, y: spot.y + 4 }, []);
-  else label.remove(); // the point's tooltip still names it
+  if (!spot) return label.remove(); // the point's tooltip still names it
+  filled(label, { x: spot.x, y: spot.y + 4 }, []);
+  // A label that had to move up or down is tied to its point.
+  const x2 = spot.x > cx ? spot.x - 1 : spot.x + spot.width + 1;
+  if (spot.y !== cy) group.prepend(svg("line", { class: "leader", x1: cx, y1: cy, x2, y2: spot.y }));
 }

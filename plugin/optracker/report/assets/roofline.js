@@ -21,7 +21,7 @@ function pointTable(points) {
     html("thead", {}, cells("th", ["Operator", "ms", "Compute", "Memory"])),
     html("tbody", {}, points.map(({ row, ms, rate, bandwidth }, rank) => cells("td", [
       [`${rank + 1}. ${row.name}`, html("small", {}, row.module)],
-      figure(ms), withPrefix(rate, "FLOP/s"), withPrefix(bandwidth, "B/s"),
+      figure(ms), ...[withPrefix(rate, "FLOP/s"), withPrefix(bandwidth, "B/s")].map((words) => words.replace(" ", "\u00a0")),
     ]))));
 }
 

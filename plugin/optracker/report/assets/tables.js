@@ -66,8 +66,6 @@ function moduleTree(data) {
   return draw;
 }
 
-const fileOf = (row) => row.source.split(/[\\/]/).pop();
-
 // Whether "0-3,7" or "0,2..30" holds the number.
 function holds(numbers, number) {
   const stepped = numbers.match(/^(\d+),(\d+)\.\.(\d+)$/);
@@ -90,15 +88,17 @@ function spellings(path, term) {
   }, [""]);
 }
 
-function matches(row, term) {
-  const shown = [row.name, row.phase, row.shapes, fileOf(row), row.unmodelled ? "unmodelled" : ""];
+function matches(row, term, kinds) {
+  const [, rank] = term.match(/^finding:(\d+)$/) ?? [];
+  if (rank) return Boolean(row.findings?.includes(Number(rank)));
+  const shown = [row.name, row.phase, row.shapes, row.source, kinds[row.kinds], row.unmodelled ? "unmodelled" : ""];
   return [...shown, ...spellings(row.module, term)].some((words) => words.toLowerCase().includes(term));
 }
 
 function operatorColumns(data) {
   const words = (...children) => html("td", { class: "left words" }, children);
   const breakable = (path) => path.split(/(?=\.)/).flatMap((part) => [html("wbr"), part]);
-  const place = (row) => [row.phase, fileOf(row)].filter(Boolean).join(", ");
+  const place = (row) => [data.kinds[row.kinds].split(" ")[0], row.phase, row.source].filter(Boolean).join(", ");
   const number = (text, detail) => html("td", {}, text, html("small", {}, detail));
   const columns = [
     {
@@ -110,8 +110,8 @@ function operatorColumns(data) {
         html("small", { class: "narrow" }, breakable(row.module), `, ${place(row)}`)),
     },
     {
-      title: "Module", detail: "phase, line", text: true, wide: true, value: (row) => row.module,
-      cell: (row) => words(...breakable(row.module), html("small", { title: row.source }, place(row))),
+      title: "Module", detail: "class, phase, line", text: true, wide: true, value: (row) => row.module,
+      cell: (row) => words(...breakable(row.module), html("small", {}, place(row))),
     },
     { title: "Calls", wide: true, value: (row) => row.calls, cell: (row) => number(row.calls.toLocaleString("en-US")) },
     {
@@ -142,7 +142,23 @@ function operatorTable(data) {
       html("button", { click: sort }, column.title), html("small", {}, column.detail ?? "\u00a0")));
   });
   byId("operators").tHead.append(html("tr", {}, headers));
-  byId("search").addEventListener("input", () => change({ limit: PAGE_ROWS }));
+  const search = byId("search");
+  const searched = () => {
+    remember({ search: search.value });
+    change({ limit: PAGE_ROWS });
+  };
+  search.value = recalled("search") ?? "";
+  search.addEventListener("input", searched);
+  for (const link of document.querySelectorAll("[data-finding]")) {
+    const term = `finding:${link.dataset.finding}`;
+    link.hidden = !data.operators.some((row) => matches(row, term));
+    link.addEventListener("click", () => {
+      search.value = term;
+      searched();
+      search.scrollIntoView();
+      search.focus({ preventScroll: true });
+    });
+  }
   byId("more").addEventListener("click", () => {
     const firstNew = view.limit;
     change({ limit: view.limit * 4 });
@@ -150,8 +166,8 @@ function operatorTable(data) {
   });
 
   function draw({ gpu, column, descending, limit }) {
-    const terms = byId("search").value.toLowerCase().split(/\s+/);
-    const found = data.operators.filter((row) => terms.every((term) => matches(row, term)));
+    const terms = search.value.toLowerCase().split(/\s+/);
+    const found = data.operators.filter((row) => terms.every((term) => matches(row, term, data.kinds)));
     const order = column.text ? new Intl.Collator("en", { numeric: true }).compare : (a, b) => a - b;
     found.sort((a, b) => order(column.value(a, gpu), column.value(b, gpu)) * (descending ? -1 : 1));
     headers.forEach((header) => header.removeAttribute("aria-sort"));

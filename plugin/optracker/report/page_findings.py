@@ -1,0 +1,73 @@
+"""The findings on the page, each with its source and the operators that it is about."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from optracker.analysis import Assessment, Finding
+from optracker.analysis.breakdown import layer_label
+from optracker.analysis.labels import users_line
+from optracker.errors import forgiving
+from optracker.prediction import Prediction
+from optracker.prediction.predictor import predict_fixed
+from optracker.report import source_lines, wording
+from optracker.trace import Operation
+
+_LEAST_CHANGE = 0.05
+
+RowKey = tuple[str, str, str, str]
+"""An operator's folded module, name, phase and line."""
+
+
+class PageFinding(NamedTuple):
+    finding: Finding
+    place: str
+    quote: source_lines.Quote
+    operators: set[RowKey]
+
+
+def page_findings(assessment: Assessment, traced_s: float | None) -> list[PageFinding]:
+    return [
+        PageFinding(
+            finding,
+            source_lines.place(finding.source or ""),
+            source_lines.quote(finding.source, traced_s),
+            _at_its_lines(assessment, finding) or _sped_up(assessment, finding),
+        )
+        for finding in assessment.findings[: wording.MOST_FINDINGS]
+    ]
+
+
+def _key(assessment: Assessment, op: Operation) -> RowKey:
+    return layer_label(op, assessment.layers), op.name, op.phase, op.source or ""
+
+
+def _at_its_lines(assessment: Assessment, finding: Finding) -> set[RowKey]:
+    """One line may run a whole model, so the finding's module narrows it where it ran there."""
+    lines, layer = set(finding.lines), assessment.layers.get(finding.module or "")
+    operations: Iterable[Operation] = assessment.trace.operations
+    if lines:
+        operations = [op for op in operations if op.source in lines or users_line(op) in lines]
+    elif not finding.module:
+        return set()
+    keys = {_key(assessment, op) for op in operations}
+    inside = {key for key in keys if layer and f"{key[0]}.".startswith(f"{layer.path}.")}
+    return inside or (keys if lines else set())
+
+
+def _sped_up(assessment: Assessment, finding: Finding) -> set[RowKey]:
+    """A setting has no operators of its own, so it gets those whose time its fix cuts."""
+
+    def times_ms(step: Prediction) -> Counter[RowKey]:
+        totals_ms: Counter[RowKey] = Counter()
+        for op in step.operations:
+            totals_ms[_key(assessment, op.recorded)] += op.run_time_ms  # type: ignore[assignment]
+        return totals_ms
+
+    run, fix, keys = assessment.headline, finding.fix, set()
+    if fix.what_ifs or fix.passes:
+        with forgiving(f"The finding {finding.kind} is not linked to its operators"):
+            step = run.prediction
+            after = times_ms(predict_fixed(run.trace, step.device, fix, step.anchored, run.what_if))
+            keys = {k for k, ms in times_ms(step).items() if after[k] < ms * (1 - _LEAST_CHANGE)}
+    return keys
