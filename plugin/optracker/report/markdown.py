@@ -75,7 +75,8 @@ def _findings(assessment: Assessment, findings: Sequence[Finding], quotes: bool)
     for rank, finding in enumerate(findings, 1):
         place = f"{source_lines.place(finding.source)}: " if finding.source else ""
         words = _escaped(text.shortened(place + finding.message, _FINDING_CELLS))
-        lines.append(f"{rank}. {words} **{_escaped(finding.gain)}**\n")
+        gain = finding.gain and f" **{_escaped(finding.gain)}**"
+        lines.append(f"{rank}. {words}{gain}\n")
         if quotes:
             lines += _quoted(source_lines.quote(finding.source))
     joint = wording.joint_gain(assessment, findings)

@@ -16,7 +16,7 @@ from optracker.report.page_data import page_data
 from optracker.report.page_findings import page_findings
 from optracker.report.page_plan import page_plan
 
-_SCRIPTS = ("dom.js", "plots.js", "roofline.js", "bars.js", "tables.js", "plan.js", "main.js")
+_SCRIPTS = ("dom", "plots", "roofline", "bars", "memory", "tables", "plan", "main")
 _SENTENCE_CELLS = 1500
 
 
@@ -35,7 +35,7 @@ def report_html(assessment: Assessment, trace_file: str | Path = "") -> str:
     check = filter(None, [measurements.self_check(assessment)])
     return _template().render(
         style=_asset("page.css"),
-        script="\n".join(map(_asset, _SCRIPTS)),
+        script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
         data=page_data(assessment, plan, findings),
         findings=findings,
         no_findings=wording.no_findings(assessment),

@@ -1,7 +1,7 @@
 """The figures that report.html's scripts draw."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from optracker.analysis import Assessment, Estimate, units
@@ -19,6 +19,7 @@ from optracker.devices import find_device
 from optracker.devices.machines import in_usual_machine
 from optracker.report import figures, source_lines, text, wording
 from optracker.report.page_findings import PageFinding
+from optracker.report.page_memory import Shared, layer_bytes, peak_data
 from optracker.report.page_plan import PagePlan
 
 MAX_BYTES = 1_500_000
@@ -32,22 +33,27 @@ def page_data(assessment: Assessment, plan: PagePlan, findings: Sequence[PageFin
     groups = group_operations(assessment)
     branches = module_tree(groups)
     own = find_device(assessment.trace.facts.gpu or "") if assessment.measured else None
+    steps = [each.prediction for each in assessment.estimates]
+    held = [layer_bytes(step.memory, assessment.layers) for step in steps]
+    peaks = Shared()
     gpus = [
-        _gpu(each) | {"measured": in_usual_machine(each.prediction.device) == own}
-        for each in assessment.estimates
+        _gpu(each)
+        | {"measured": in_usual_machine(step.device) == own, "peak": peak_data(step, peaks)}
+        for each, step in zip(assessment.estimates, steps, strict=True)
     ]
     planned = [_gpu(row) | words for row, words in plan.rows]
     most = _MOST_ROWS
     while True:
         rows = condensed(groups, most)
-        kinds: dict[str, int] = {}
+        kinds = Shared()
         document = {
             "gpus": gpus,
+            "peaks": list(peaks),
             "plan": planned,
             "operators": [_operator(row, findings, kinds) for row in rows],
             "kinds": list(kinds),
             "operatorsNote": _operators_note(assessment, len(groups), rows),
-            "modules": _modules(branches[:most]),
+            "modules": _modules(branches[:most], held),
             "modulesNote": _modules_note(branches, most),
         }
         data = json.dumps(document, separators=(",", ":"), ensure_ascii=False)
@@ -81,7 +87,7 @@ def _gpu(estimate: Estimate) -> dict[str, Any]:
         "usd": None if run.cost_usd is None else list(map(run.cost_usd_at, ends_ms)),
         "timeAndCost": estimate.time_and_cost(),
         "split": step_split_ms(step),
-        "memory": step.memory,
+        "memory": step.memory and list(step.memory.parts.values()),
         "capacityBytes": step.device.memory_gib * units.GIB,
         "peakFlops": step.peak_tflops * 1e12,
         "peakBytes": step.device.bandwidth_gb_per_s * 1e9,
@@ -112,13 +118,12 @@ def _classes(layer: Layer | None) -> str:
 
 
 def _operator(
-    group: OperationGroup, findings: Sequence[PageFinding], kinds: dict[str, int]
+    group: OperationGroup, findings: Sequence[PageFinding], kinds: Shared
 ) -> dict[str, Any]:
-    """`kinds` gathers the lists of classes, which many rows share."""
     key = group.key
     row: dict[str, Any] = {field: _name(value) for field, value in key._asdict().items()}
     row["source"] = _name(source_lines.place(key.source))
-    row["kinds"] = kinds.setdefault(_name(_classes(group.layer)), len(kinds))
+    row["kinds"] = kinds[_name(_classes(group.layer))]
     own = (key.module, key.name, key.phase, key.source)
     if ranks := [rank for rank, each in enumerate(findings, 1) if own in each.operators]:
         row["findings"] = ranks
@@ -134,7 +139,11 @@ def _operator(
     return row
 
 
-def _modules(branches: list[Branch]) -> list[dict[str, Any]]:
+def _modules(branches: list[Branch], held: Sequence[Mapping[str, int]]) -> list[dict[str, Any]]:
+    """`held` gives each GPU's bytes by folded module."""
+    paths: dict[Branch | None, str] = {None: ""}
+    for branch in branches:
+        paths[branch] = ".".join(filter(None, [paths[branch.parent], branch.name]))
     positions = {branch: position for position, branch in enumerate(branches)}
     return [
         {
@@ -145,6 +154,7 @@ def _modules(branches: list[Branch]) -> list[dict[str, Any]]:
             "forward": _rounded(branch.forward_ms),
             "backward": _rounded(branch.backward_ms),
             "total": _rounded(branch.total_ms),
+            "bytes": [sizes.get(paths[branch], 0) for sizes in held] if any(held) else [],
         }
         for branch in branches
     ]

@@ -67,7 +67,7 @@ def _sped_up(assessment: Assessment, finding: Finding) -> set[RowKey]:
     run, fix, keys = assessment.headline, finding.fix, set()
     if fix.what_ifs or fix.passes:
         with forgiving(f"The finding {finding.kind} is not linked to its operators"):
-            step = run.prediction
-            after = times_ms(predict_fixed(run.trace, step.device, fix, step.anchored, run.what_if))
+            step, what_if = run.prediction, {k: v for k, v in run.what_if.items() if k != "anchor"}
+            after = times_ms(predict_fixed(run.trace, step.device, fix, step.anchored, what_if))
             keys = {k for k, ms in times_ms(step).items() if after[k] < ms * (1 - _LEAST_CHANGE)}
     return keys

@@ -6,6 +6,7 @@ const MEMORY_PARTS = [
   ["optimizer state", "optimizer"],
   ["activations", "data"],
   ["context, workspaces, slack", "other"],
+  ["not split", "host"],
 ];
 
 // `parts` are [colour, amount] pairs, and `whole` fills the width.
@@ -40,8 +41,12 @@ function stepSplit(gpu) {
   ];
 }
 
+// A profile's total hides some parts, which are then null. Only such a trace has a part that is not split.
 const memoryLegend = (gpu) =>
-  legend(MEMORY_PARTS.map(([name, colour], position) => [colour, name, size(gpu.memory[position])]));
+  legend(MEMORY_PARTS.flatMap(([name, colour], position) => {
+    const bytes = gpu.memory[position];
+    return bytes === null || (!bytes && name === "not split") ? [] : [[colour, name, size(bytes)]];
+  }));
 
 // A bar on a scale of `wholeBytes`, over a track as long as the GPU's memory. What is beyond is struck out.
 function gauge(gpu, wholeBytes) {
@@ -71,5 +76,6 @@ function drawMemory(gpus, chosen) {
   const gauges = known.map((gpu) =>
     html("div", { class: `gauge ${gpu === chosen ? "chosen" : ""} ${gpu.fits === false ? "alarm" : ""}` },
       html("span", {}, gpu.name), html("span", {}, memoryUse(gpu)), gauge(gpu, wholeBytes)));
-  byId("memory").replaceChildren(...gauges, memoryLegend(chosen));
+  byId("memory").replaceChildren(memoryLegend(chosen), html("h3", {}, "The peak on each GPU"),
+    hint("The outline is that GPU's memory, and what does not fit is struck out."), ...gauges);
 }

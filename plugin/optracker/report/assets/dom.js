@@ -39,6 +39,7 @@ function remember(changes) {
 }
 
 const hint = (words) => html("p", { class: "hint" }, words);
+const breakable = (path) => path.split(/(?=\.(?!\.|\/|py:))|(?<=\/)/).flatMap((part) => [html("wbr"), part]);
 const dot = (colour) => html("i", { class: "dot", style: `background: var(--${colour})` });
 
 function figure(value, digits = 3) {
@@ -63,5 +64,6 @@ function withPrefix(value, unit) {
 }
 
 function size(bytes) {
-  return bytes >= 2 ** 30 ? `${figure(bytes / 2 ** 30)} GiB` : `${figure(bytes / 2 ** 20)} MiB`;
+  const power = [3, 2, 1].find((each) => bytes >= 1024 ** each);
+  return power ? `${figure(bytes / 1024 ** power)} ${"KMG"[power - 1]}iB` : `${bytes} B`;
 }

@@ -10,6 +10,7 @@ function start(data) {
   function drawPlots() {
     const position = picker.selectedIndex;
     drawCostPlot(byId("cost-plot"), data.gpus, position, choose);
+    drawCourse(data.gpus[position], data.peaks);
     drawRoofline(data.operators, data.gpus[position], position);
   }
 
@@ -26,6 +27,7 @@ function start(data) {
     drawModules(position);
     drawOperators(position);
     drawMemory(data.gpus, gpu);
+    drawHolders(gpu, data.peaks);
     drawPlots();
   }
 

@@ -37,7 +37,7 @@ function startPlan(rows) {
   const lines = rows.filter((row) => !row.beaten).map((row, position) =>
     html("tr", { click: () => choose(position) },
       html("td", { class: "left words" },
-        html("button", {}, `${position + 1}. ${row.name}`),
+        html("button", {}, html("span", { class: "number" }, `${position + 1}`), row.name),
         html("small", {}, row.recipe)),
       row.cells.map((cell) => html("td", {}, cell))));
 

@@ -21,7 +21,7 @@ function moduleTree(data) {
   }
   const whole = new Set(); // the lists of siblings that are shown in full
   const idOf = (module) => `module-${data.modules.indexOf(module)}`;
-  const indent = (depth) => `padding-left: ${4 + depth * 16}px`;
+  const indent = (depth) => `padding-left: calc(4px + ${depth} * var(--indent))`;
 
   function rows(module, depth, gpu) {
     const [forward, backward, total] = [module.forward[gpu], module.backward[gpu], module.total[gpu]];
@@ -41,8 +41,9 @@ function moduleTree(data) {
         name, html("span", { class: "aside" }, kind)),
       [forward, backward].map((ms) => html("td", { class: "wide" }, ms ? figure(ms) : "")),
       html("td", {}, total ? figure(total) : ""),
-      html("td", {}, percent(total / data.gpus[gpu].deviceMs)),
-      html("td", { class: "bar wide" }, stack(parts, data.gpus[gpu].deviceMs)));
+      html("td", { class: "wide" }, percent(total / data.gpus[gpu].deviceMs)),
+      html("td", { class: "bar wide" }, stack(parts, data.gpus[gpu].deviceMs)),
+      html("td", {}, module.bytes[gpu] ? size(module.bytes[gpu]) : ""));
     return [row, ...(open.has(module) ? level(module.children, depth + 1, gpu) : [])];
   }
 
@@ -57,7 +58,7 @@ function moduleTree(data) {
       byId(idOf(hidden[0])).focus();
     };
     const more = html("button", { class: "name aside", click: showAll }, `Show ${hidden.length} more`);
-    return [...listed, html("tr", {}, html("td", { class: "left", colspan: 6, style: indent(depth) }, more))];
+    return [...listed, html("tr", {}, html("td", { class: "left", colspan: 7, style: indent(depth) }, more))];
   }
 
   function draw(gpu) {
@@ -97,7 +98,6 @@ function matches(row, term, kinds) {
 
 function operatorColumns(data) {
   const words = (...children) => html("td", { class: "left words" }, children);
-  const breakable = (path) => path.split(/(?=\.)/).flatMap((part) => [html("wbr"), part]);
   const place = (row) => [data.kinds[row.kinds].split(" ")[0], row.phase, row.source].filter(Boolean).join(", ");
   const number = (text, detail) => html("td", {}, text, html("small", {}, detail));
   const columns = [
@@ -107,11 +107,11 @@ function operatorColumns(data) {
         dot(row.phase), row.name,
         row.unmodelled && html("span", { class: "aside alarm" }, "unmodelled"),
         html("small", {}, row.shapes),
-        html("small", { class: "narrow" }, breakable(row.module), `, ${place(row)}`)),
+        html("small", { class: "narrow" }, breakable(`${row.module}, ${place(row)}`))),
     },
     {
       title: "Module", detail: "class, phase, line", text: true, wide: true, value: (row) => row.module,
-      cell: (row) => words(...breakable(row.module), html("small", {}, place(row))),
+      cell: (row) => words(...breakable(row.module), html("small", {}, breakable(place(row)))),
     },
     { title: "Calls", wide: true, value: (row) => row.calls, cell: (row) => number(row.calls.toLocaleString("en-US")) },
     {
