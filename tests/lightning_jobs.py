@@ -25,6 +25,7 @@ from optracker import OpTrackerCallback, OpTrackerWarning
 
 ROOT = Path(__file__).resolve().parents[1]
 FILES = {"trace.json.gz", "operations.csv", "predictions.csv", "timeline.json", "summary.svg"}
+FILES |= {"findings.md"}
 TINY_GPT = ["model.width=16", "model.layers=1", "model.vocabulary_size=32", "model.batch_size=2"]
 QUIET = {
     "accelerator": "cpu",

@@ -110,7 +110,9 @@ def test_an_artifact_that_the_user_logs_during_our_upload_stays(store, monkeypat
 
 def test_a_releases_files_are_replaced_but_not_the_users_among_them(store):
     shutil.copytree(RELEASED, "out", copy_function=shutil.copyfile)
-    Path("out/operations.csv").write_text("mine")
+    mine = {"operations.csv", "findings.md"}  # That release wrote no findings.md.
+    for name in mine:
+        Path("out", name).write_text("mine")
     mlflow.set_tracking_uri(store.tracking_uri)
     with mlflow.start_run(experiment_id="0") as active:
         mlflow.log_params(json.loads(Path("out/mlflow.json").read_text())["params"])
@@ -122,10 +124,10 @@ def test_a_releases_files_are_replaced_but_not_the_users_among_them(store):
     assert (
         artifacts(store, run)
         == listing() - {"mlflow.json"}
-        == LOGGED | {"optracker-operations.csv"}
+        == LOGGED | {f"optracker-{name}" for name in mine}
     )
-    assert Path("out/operations.csv").read_text() == "mine"
-    assert logged_text(store, active.info.run_id, "operations.csv") == "mine"
+    assert {Path("out", name).read_text() for name in mine} == {"mine"}
+    assert {logged_text(store, active.info.run_id, name) for name in mine} == {"mine"}
     assert load_trace(download_trace(active.info.run_id, "down")) == callback.trace
 
 

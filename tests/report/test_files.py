@@ -7,18 +7,20 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from markdown_it import MarkdownIt
 
 from chrome_files import small_step
 from optracker import OpTrackerError
 from optracker.analysis import assess
 from optracker.cli import main
 from optracker.devices import catalogue
-from optracker.report import logged, markdown, write_files
+from optracker.report import logged, markdown, measurements, write_files
 from optracker.report.page import report_html
 from optracker.settings import Settings
 from optracker.trace import Listing
 from report_size import large_trace
 from report_traces import made_trace, matmuls, tower
+from syncing_job import LINE, syncing_trace
 
 
 def written(trace, **settings):
@@ -143,6 +145,29 @@ def test_the_description_fits_a_tag_whatever_the_notes():
     description = markdown.description(assessment)
     assert len(description) <= 5000
     assert description.count("\n| ") == len(catalogue()) + 1
+
+
+def test_the_findings_are_in_the_description_and_in_a_file_with_their_source():
+    assessment = written(syncing_trace(), targets=[])
+    sync = next(finding for finding in assessment.findings if finding.kind == "sync")
+    file, description = Path("out/findings.md").read_text(), markdown.description(assessment)
+    for document in (file, description):
+        page = MarkdownIt().render(document)
+        assert f"job/train.py:3: {sync.message} <strong>{sync.gain}</strong>" in page
+        assert "<img" not in page
+    (code,) = (token.content for token in MarkdownIt().parse(file) if token.type == "fence")
+    assert code.splitlines()[2].split(None, 2) == [">", "3", LINE]
+
+
+def test_a_row_for_eight_gpus_says_so():
+    assessment = written(matmuls(), device="L4", targets=[], gpus=8)
+    assert "| 8 x L4 |" in markdown.description(assessment)
+    assert ">8 x L4</text>" in Path("out/summary.svg").read_text()
+    assert '<th scope="row">8 x L4' in Path("out/report.html").read_text()
+
+
+def test_a_dry_run_of_equal_batches_has_no_mix():
+    assert measurements.mix(matmuls(batches_seen=50)) is None
 
 
 def test_a_large_trace_is_grouped_and_says_so():

@@ -86,6 +86,7 @@ def test_the_run_page_and_the_compare_page(page, server, sweep):
     shown_ms = float(report.locator("#picked").inner_text().split()[2])
     assert shown_ms == pytest.approx(sweep.runs[0].data.metrics["step_ms/T4"], rel=0.006)
     report.locator("#search").fill("aten::linear head forward")
+    assert report.locator("body").evaluate("() => history.state.search").startswith("aten::")
     assert report.locator("#operators tbody tr").count() == 1
     report.locator("#modules button", has_text="(model)").click()
     assert "blocks" not in report.locator("#modules").inner_text()

@@ -1,5 +1,6 @@
 """report.html in a real browser."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from optracker.settings import Settings
 from optracker.trace import Storage
 from report_size import large_trace
 from report_traces import HOSTILE_NAMES, gpt, hostile_trace, made_trace, matmuls, tower, with_facts
+from syncing_job import LINE, syncing_trace
 
 pytestmark = pytest.mark.slow
 
@@ -24,10 +26,11 @@ pytestmark = pytest.mark.slow
 def show(page):
     """Opens a report, and fails the test if it has an error or asks for any other file."""
     path, problems = Path("report.html").absolute(), []
+    ours = (path.as_uri(), path.with_name("frame.html").as_uri())
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", problems.append)
     page.on("dialog", problems.append)
-    page.on("request", lambda request: request.url == path.as_uri() or problems.append(request))
+    page.on("request", lambda request: request.url in ours or problems.append(request))
 
     def open_report(trace, **settings):
         assessment = assess(trace, Settings(**settings))
@@ -77,10 +80,10 @@ def test_search_sort_and_fold(page, show):
     page.click("#operators th button:text('Calls')")
     page.click("#operators th button:text('Calls')")
     assert numbers(page, "operators", 3) == sorted(numbers(page, "operators", 3))
-    page.fill("#search", "LINEAR head")
+    page.fill("#search", "ATEN::linear head")
     assert sorted(column(page, "operators", 1)) == ["AddmmBackward0", "aten::linear"]
     assert "512x256, 10x256, 10" in page.inner_text("#operators tbody")
-    assert "report_traces.py:" in page.inner_text("#operators tbody")
+    assert "tests/report_traces.py:" in page.inner_text("#operators tbody")
 
     assert "[0-2]3 \u00d7 Sequential" in column(page, "modules", 1)
     page.click("#modules button:text('blocks')")
@@ -111,6 +114,7 @@ def test_hostile_names_are_text(page, show):
         (lambda: small_step().load(), {}),
         (lambda: matmuls(weights_gib=300), {"precision": "bf16-mixed", "total_steps": 10**8}),
         (lambda: made_trace([]), {"device": "RTX 3080", "targets": []}),
+        (syncing_trace, {"targets": []}),
         (tower, {"gpus": 8, "prices": {"T4": 0}}),
         (matmuls, {"targets": catalogue(), "gpus": 1, "total_steps": 10**7}),
     ],
@@ -158,19 +162,64 @@ def test_the_loader_validation_and_the_mix_of_batches_are_shown(page, show):
     fed_ms = show(trace, targets=[]).headline.prediction.fed_step_ms
     assert "The loader takes 40 ms" in page.inner_text("#around")
     assert column(page, "around", 2) == ["75%", "25%"]
-    assert f"never waits for the loader takes {fed_ms:#.3g} ms" in page.inner_text("#split")
+    assert f"were measured, it takes {fed_ms:#.3g} ms" in page.inner_text("#split")
     assert "Validation takes" in page.inner_text("#split")
 
 
-def test_after_going_back_the_picker_names_the_gpu_whose_figures_show(page, show):
-    assessment = show(tower())
-    page.select_option("#gpu", "T4")
-    page.goto("about:blank")
-    page.go_back()
-    step = assessment.predictions[page.input_value("#gpu")]
-    assert float(page.inner_text("#picked").split()[2]) == pytest.approx(
-        step.run_time_ms, rel=0.006
+@pytest.mark.parametrize("in_frame", [False, True])
+def test_the_gpu_and_the_search_are_remembered(page, show, in_frame):
+    step = show(tower(), targets=["T4"]).predictions["T4"]
+    report = page.main_frame
+    if in_frame:  # MLflow's frame is such a one, and has no storage.
+        Path("frame.html").write_text('<iframe sandbox="allow-scripts" src="report.html"></iframe>')
+        page.goto(Path("frame.html").absolute().as_uri())
+        report = page.frames[1]
+    report.select_option("#gpu", "T4")
+    report.fill("#search", "aten::relu")
+    report.goto("about:blank")
+    with report.expect_navigation():
+        report.evaluate("history.back()")
+    assert (report.input_value("#gpu"), report.input_value("#search")) == ("T4", "aten::relu")
+    assert column(report, "operators", 1) == ["aten::relu"]
+    shown_ms = float(report.inner_text("#picked").split()[2])
+    assert shown_ms == pytest.approx(step.run_time_ms, rel=0.006)
+
+
+def test_a_finding_shows_its_source_and_leads_to_its_operators(page, show):
+    show(syncing_trace(), targets=[])
+    sync = page.locator(".finding", has_text="job/train.py:3")
+    assert sync.locator(".marked").inner_text().strip() == LINE
+    assert (
+        page.locator("#findings").bounding_box()["y"] < page.locator(".cards").bounding_box()["y"]
     )
+    sync.get_by_text("Show its operators").click()
+    assert column(page, "operators", 1) == ["aten::item"]
+    assert 0 <= page.locator("#search").bounding_box()["y"] < 900
+    page.locator(".finding", has_text="bf16").get_by_text("Show its operators").click()
+    assert column(page, "operators", 1) == ["aten::mm"]
+    assert "together" in page.inner_text("#together")
+
+
+def test_the_peak_opens_down_to_its_tensors(page, show):
+    step = show(gpt(), device="L4", targets=[]).headline.prediction
+    weights = page.locator("#holders > details", has_text="Weights")
+    weights.locator("summary").first.press("Enter")
+    weights.locator("details summary").first.click()
+    # Each of the two blocks has an MLP's two matrices, of 4 x 2,048 x 2,048 floats each.
+    assert re.search(r"2 . float32\[\d+, \d+\]\s+128 MiB", weights.inner_text())
+    peak = f"Peak, {step.peak_memory_bytes / 2**30:.2f} GiB"
+    assert page.inner_text(".readout").startswith(peak)
+    page.hover("#course svg", position={"x": 60, "y": 100})
+    assert not page.inner_text(".readout").startswith("Peak")
+    held_bytes = sum(h.size_bytes for h in step.memory.holders if h.module is not None)
+    assert column(page, "modules", 7)[0] == f"{held_bytes / 2**30:.2f} GiB"
+
+
+def test_a_profiles_total_is_not_split(page, show):
+    show(with_facts(small_step().load(), peak_allocated_bytes=2**32), targets=[])
+    assert "not split4.00 GiB" in page.inner_text("#memory")
+    assert "optimizer" not in page.inner_text("#memory")
+    assert "Not split" in page.inner_text("#holders")
 
 
 def test_a_search_finds_folded_layers_and_only_what_is_shown(page, show):
@@ -179,7 +228,8 @@ def test_a_search_finds_folded_layers_and_only_what_is_shown(page, show):
         ("blocks.2.1", {"blocks.[0,2-3].1"}),
         ("blocks.1.1", {"blocks.1.1"}),
         ("blocks.4", set()),
-        ("tests/", set()),
+        ("tests/ head aten::", {"head"}),
+        ("sequential head aten::", {"head"}),
     ):
         page.fill("#search", term)
         assert set(column(page, "operators", 2)) == modules
@@ -197,6 +247,14 @@ def test_the_keyboard_keeps_its_place(page, show):
         page.press(control, "Enter")
         assert page.evaluate("(css) => document.activeElement.matches(css)", focused), control
     assert page.input_value("#gpu") == "L4"
+    page.set_viewport_size({"width": 390, "height": 400})
+    page.focus("#search")
+    hidden = """() => document.activeElement.getBoundingClientRect().top
+        < document.querySelector("nav").getBoundingClientRect().bottom"""
+    page.keyboard.press("Tab")
+    page.evaluate("scrollBy(0, document.getElementById('search').getBoundingClientRect().top - 9)")
+    page.keyboard.press("Shift+Tab")
+    assert not page.evaluate(hidden)
 
 
 def test_the_roofline_of_the_traces_own_gpu_agrees_with_the_measured_table(

@@ -39,7 +39,8 @@ function remember(changes) {
 }
 
 const hint = (words) => html("p", { class: "hint" }, words);
-const breakable = (path) => path.split(/(?=\.(?!\.|\/|py:))|(?<=\/)/).flatMap((part) => [html("wbr"), part]);
+const breakable = (path) =>
+  path.replace(/\.(?![./]|py:)/g, "\n.").replaceAll("/", "/\n").split("\n").flatMap((part) => [html("wbr"), part]);
 const dot = (colour) => html("i", { class: "dot", style: `background: var(--${colour})` });
 
 function figure(value, digits = 3) {

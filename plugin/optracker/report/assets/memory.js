@@ -73,7 +73,7 @@ function drawCourse(gpu, shared) {
 function drawHolders(gpu, shared) {
   const row = ([bytes, name, remark, inside], colour, open) => {
     const cells = [
-      html("span", {}, breakable(name), html("small", {}, breakable(remark))),
+      html("span", {}, breakable(name), remark && html("small", {}, breakable(remark))),
       html("b", {}, size(bytes)),
       stack([[colour, bytes]], sum(gpu.memory)),
     ];
@@ -82,6 +82,7 @@ function drawHolders(gpu, shared) {
       html("summary", { class: "held" }, cells), inside.map((each) => row(each, colour)));
   };
   byId("peak").textContent = gpu.peak?.sentence ?? "";
-  byId("holders").replaceChildren(...(gpu.peak?.roles ?? []).map(({ title, part, bytes, holders }, rank) =>
-    row([bytes, title, "", shared[holders]], MEMORY_PARTS[part][1], rank === 0)));
+  const roles = (gpu.peak?.roles ?? []).map(({ title, part, bytes, holders }, rank) =>
+    row([bytes, title, "", shared[holders]], MEMORY_PARTS[part][1], rank === 0));
+  byId("holders").replaceChildren(...(roles.length ? [html("h3", {}, "Alive at the peak"), ...roles] : []));
 }
