@@ -16,7 +16,9 @@ def syncing_trace(layers=20):
     script.parent.mkdir(exist_ok=True)
     script.write_text(f"for layer in layers:\n    x = layer(x)\n    {LINE}\n")
     os.utime(script, (1, 1))
-    item = Operation(Call("aten::item", (TensorSpec((), "float32"),)), 0, "forward", "")
+    item = Operation(
+        Call("aten::item", (TensorSpec((), "float32", device="cuda"),)), 0, "forward", ""
+    )
     operations = []
     for number in range(layers):
         operations.append(linear(f"layers.{number}", 1024, 1024, 1024, source=f"{script}:2"))

@@ -70,7 +70,8 @@ def test_markdown(assessment, name):
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(markdown.description(assessment))
     kinds = [token.type for token in tokens]
     assert (kinds.count("td_open"), kinds.count("bullet_list_open")) == (8, 1)
-    assert not {"ordered_list_open", "heading_open", "html_block"} & set(kinds)
+    assert kinds.count("ordered_list_open") == bool(assessment.findings)
+    assert not {"heading_open", "html_block"} & set(kinds)
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} == {"text", "strong_open", "strong_close"}
     assert [child.content for child in inline].count(text.plain(name)) == 2  # the GPU, the note

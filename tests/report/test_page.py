@@ -180,7 +180,7 @@ def test_the_gpu_and_the_search_are_remembered(page, show, in_frame):
     with report.expect_navigation():
         report.evaluate("history.back()")
     assert (report.input_value("#gpu"), report.input_value("#search")) == ("T4", "aten::relu")
-    assert column(report, "operators", 1) == ["aten::relu"]
+    assert sorted(column(report, "operators", 1)) == ["ReluBackward0", "aten::relu"]
     shown_ms = float(report.inner_text("#picked").split()[2])
     assert shown_ms == pytest.approx(step.run_time_ms, rel=0.006)
 

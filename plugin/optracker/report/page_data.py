@@ -26,6 +26,7 @@ MAX_BYTES = 1_500_000
 
 _MOST_ROWS = 2000
 _NAME_CELLS = 300
+_NAMES = ("module", "name", "phase", "shapes")
 
 
 def page_data(assessment: Assessment, plan: PagePlan, findings: Sequence[PageFinding]) -> str:
@@ -121,10 +122,11 @@ def _operator(
     group: OperationGroup, findings: Sequence[PageFinding], kinds: Shared
 ) -> dict[str, Any]:
     key = group.key
-    row: dict[str, Any] = {field: _name(value) for field, value in key._asdict().items()}
-    row["source"] = _name(source_lines.place(key.source))
+    row: dict[str, Any] = {field: _name(getattr(key, field)) for field in _NAMES}
+    lines = filter(None, map(source_lines.place, (key.source, key.caller)))
+    row["source"] = _name(" from ".join(lines))
     row["kinds"] = kinds[_name(_classes(group.layer))]
-    own = (key.module, key.name, key.phase, key.source)
+    own = (key.module, key.name.removesuffix(" (recomputed)"), key.phase, key.source, key.caller)
     if ranks := [rank for rank, each in enumerate(findings, 1) if own in each.operators]:
         row["findings"] = ranks
     row |= {"calls": round(group.calls, 2), "ms": _rounded(group.run_time_ms)}

@@ -1,12 +1,10 @@
 """The findings on the page, each with its source and the operators that it is about."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
 from typing import NamedTuple
 
 from optracker.analysis import Assessment, Finding
 from optracker.analysis.breakdown import layer_label
-from optracker.analysis.labels import users_line
 from optracker.errors import forgiving
 from optracker.prediction import Prediction
 from optracker.prediction.predictor import predict_fixed
@@ -15,8 +13,8 @@ from optracker.trace import Operation
 
 _LEAST_CHANGE = 0.05
 
-RowKey = tuple[str, str, str, str]
-"""An operator's folded module, name, phase and line."""
+RowKey = tuple[str, str, str, str, str]
+"""An operator's folded module, name, phase, line and caller."""
 
 
 class PageFinding(NamedTuple):
@@ -39,18 +37,17 @@ def page_findings(assessment: Assessment, traced_s: float | None) -> list[PageFi
 
 
 def _key(assessment: Assessment, op: Operation) -> RowKey:
-    return layer_label(op, assessment.layers), op.name, op.phase, op.source or ""
+    return layer_label(op, assessment.layers), op.name, op.phase, op.source or "", op.caller or ""
 
 
 def _at_its_lines(assessment: Assessment, finding: Finding) -> set[RowKey]:
     """One line may run a whole model, so the finding's module narrows it where it ran there."""
     lines, layer = set(finding.lines), assessment.layers.get(finding.module or "")
-    operations: Iterable[Operation] = assessment.trace.operations
-    if lines:
-        operations = [op for op in operations if op.source in lines or users_line(op) in lines]
-    elif not finding.module:
-        return set()
-    keys = {_key(assessment, op) for op in operations}
+    keys = {
+        _key(assessment, op.recorded)
+        for op in assessment.headline.prediction.operations
+        if not lines or op.source in lines or op.caller in lines
+    }
     inside = {key for key in keys if layer and f"{key[0]}.".startswith(f"{layer.path}.")}
     return inside or (keys if lines else set())
 
@@ -58,10 +55,10 @@ def _at_its_lines(assessment: Assessment, finding: Finding) -> set[RowKey]:
 def _sped_up(assessment: Assessment, finding: Finding) -> set[RowKey]:
     """A setting has no operators of its own, so it gets those whose time its fix cuts."""
 
-    def times_ms(step: Prediction) -> Counter[RowKey]:
-        totals_ms: Counter[RowKey] = Counter()
+    def times_ms(step: Prediction) -> dict[RowKey, float]:
+        totals_ms: dict[RowKey, float] = defaultdict(float)
         for op in step.operations:
-            totals_ms[_key(assessment, op.recorded)] += op.run_time_ms  # type: ignore[assignment]
+            totals_ms[_key(assessment, op.recorded)] += op.run_time_ms
         return totals_ms
 
     run, fix, keys = assessment.headline, finding.fix, set()
