@@ -153,7 +153,7 @@ def test_the_findings_are_in_the_description_and_in_a_file_with_their_source():
     file, description = Path("out/findings.md").read_text(), markdown.description(assessment)
     for document in (file, description):
         page = MarkdownIt().render(document)
-        assert f"job/train.py:3: {sync.message} <strong>{sync.gain}</strong>" in page
+        assert f"job/train.py:3 - {sync.message} <strong>{sync.gain}</strong>" in page
         assert "<img" not in page
     (code,) = (token.content for token in MarkdownIt().parse(file) if token.type == "fence")
     assert code.splitlines()[2].split(None, 2) == [">", "3", LINE]

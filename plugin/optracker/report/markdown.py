@@ -19,7 +19,7 @@ _MARKUP = re.compile(
     r"""
     [\\`*\[\]<>&|~@]
     | (?<![^\W_])_ | _(?![^\W_])  # emphasis, which an underscore inside a word is not
-    | :(?=\S) | www\.             # links and emoji
+    | :(?=\S)(?!\d+(?![\w:])) | www\.  # links and emoji, which a line's number is not
     | ^[-+=\#\ ] | ^\d+[.)](?!\S)  # lists, headings and code blocks
     """,
     re.VERBOSE,
@@ -73,7 +73,7 @@ def _findings(assessment: Assessment, findings: Sequence[Finding], quotes: bool)
         return []
     lines = [_escaped(f"What would help most on {assessment.headline.name}:") + "\n"]
     for rank, finding in enumerate(findings, 1):
-        place = f"{source_lines.place(finding.source)}: " if finding.source else ""
+        place = f"{source_lines.place(finding.source)} - " if finding.source else ""
         words = _escaped(text.shortened(place + finding.message, _FINDING_CELLS))
         gain = finding.gain and f" **{_escaped(finding.gain)}**"
         lines.append(f"{rank}. {words}{gain}\n")

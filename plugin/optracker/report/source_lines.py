@@ -68,7 +68,7 @@ def quote(source: str | None, traced_s: float | None = None) -> Quote:
 
 def _quotable(file: str) -> Path | None:
     """The name is judged before the disk is asked, since a path can name another machine."""
-    roots = [Path(root).absolute() for root in (working_folder(), *sys.path)]
+    roots = [working_folder(), *(Path(root).absolute() for root in sys.path)]
     roots += [root.resolve() for root in roots]
     if not any(_is_in(Path(os.path.normpath(file)), root) for root in roots):
         return None
