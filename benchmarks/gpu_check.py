@@ -1,10 +1,13 @@
 """Check tracking and prediction on the GPU at hand, in under ten minutes.
 
     python benchmarks/gpu_check.py [--toy] [--gpu NAME] [--output FOLDER]
+    python benchmarks/gpu_check.py --twins [PAIR ...]
 
 The first table runs each what-if for real, with transformers, peft, bitsandbytes and torchao where
 they are installed. The second tracks real steps, and needs only torch, Lightning and rich. Without
 a GPU all runs at toy size on the CPU. It exits with 1 if tracking changes weights or loses kernels.
+
+--twins instead times the jobs of twins/ beside their mended twins, which takes longer.
 """
 
 import argparse
@@ -27,6 +30,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "plugin"))  # for a ba
 from optracker import OperationTracker, OpTrackerError, Trace, dry_run, get_device, predict
 from optracker.integrations.demo import GPT, LSTM, ResNet
 from real import what_ifs
+from twins import timing
 
 PRECISIONS = ("32-true", "bf16-mixed")
 WHAT_IFS_S = 400  # none starts later
@@ -190,6 +194,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--toy", action="store_true", help="tiny models, as without a GPU")
     parser.add_argument("--gpu", help="this GPU's name in the catalogue, or its device file")
     parser.add_argument("--output", type=Path, help="a folder to keep the traces in")
+    parser.add_argument("--twins", nargs="*", metavar="PAIR", help="time these pairs, or all")
     args = parser.parse_args(arguments)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # makes cuBLAS reproducible
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -206,6 +211,9 @@ def main(arguments: list[str] | None = None) -> int:
         for precision in PRECISIONS[: 1 + has_bf16]
     ]
     print(f"torch {torch.__version__}. Measured on {hardware}, predicted for {gpu}.\n")
+    if args.twins is not None:
+        timing.report(args.twins, get_device(gpu), toy)
+        return 0
     what_ifs.report(get_device(gpu), toy, WHAT_IFS_S)
     print()
     return 0 if check(cases, gpu, args.output) else 1

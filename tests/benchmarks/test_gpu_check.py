@@ -17,21 +17,36 @@ import pytorch_lightning  # it uses omegaconf where that is installed
 absent = ["hydra", "omegaconf", "mlflow", "timm", "transformers"]
 absent += [name for name in sys.modules if name.partition(".")[0] in absent]
 sys.modules.update(dict.fromkeys(absent))
-sys.argv = [sys.argv[1], "--output", "traces"]
+sys.argv = sys.argv[1:]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def test_it_runs_on_a_cpu_with_only_torch_lightning_and_rich():
+def check_bare(*arguments):
     on_cpu = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
-        [sys.executable, "-c", BARE, SCRIPT], capture_output=True, text=True, env=on_cpu
+        [sys.executable, "-c", BARE, SCRIPT, *arguments], capture_output=True, text=True, env=on_cpu
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| equal |") == 6
-    assert done.stdout.count("| not run: ") == 11
+    return done.stdout
+
+
+def test_it_runs_on_a_cpu_with_only_torch_lightning_and_rich():
+    printed = check_bare("--output", "traces")
+    assert printed.count("| equal |") == 6
+    assert printed.count("| not run: ") == 11
     assert load_trace("traces/GPT-bf16-mixed.json.gz").facts.plain_step_ms > 0
+
+
+def test_twins_are_timed_and_predicted():
+    rows = check_bare("--twins", "loss_by_sentence", "blocking_logger", "frozen_in_fp32")
+    *timed, absent = (row.split(" | ") for row in rows.splitlines()[-3:])
+    for cells in timed:
+        job_ms, twin_ms, saved_ms, predicted_ms = (float(c.removesuffix(" ms")) for c in cells[1:5])
+        assert saved_ms == pytest.approx(job_ms - twin_ms, abs=0.02)
+        assert predicted_ms > 0
+    assert absent[1] == "not run: needs transformers |"
 
 
 def test_lost_kernels_fail_the_check():

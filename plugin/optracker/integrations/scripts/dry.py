@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from optracker.dryrun.callers import is_own_code
 from optracker.dryrun.failures import doubt
@@ -21,16 +21,15 @@ from optracker.dryrun.state import DryState
 from optracker.dryrun.torch_source import DryTorchSource
 from optracker.dryrun.transformers_source import follow_evaluation
 from optracker.errors import OpTrackerError
-from optracker.integrations.hydra.configs import compose_config, logger_of
-from optracker.integrations.hydra.script import run_configured
-from optracker.integrations.hydra.workload import Workload
 from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
-from optracker.integrations.scripts.options import ScriptOptions, read_options
 from optracker.integrations.scripts.progress import progress
 from optracker.jobs import JobSpec
 from optracker.prediction import check_options
 from optracker.settings import Settings
 from optracker.trace import Trace
+
+if TYPE_CHECKING:  # Only the two constructors need Hydra, which the GPU check does without.
+    from optracker.integrations.scripts.options import ScriptOptions
 
 GROUPS = ("optracker", "trainer", "logger")
 
@@ -53,7 +52,7 @@ class DryJob(NamedTuple):
     run_name: str
     folder: Path
     main: Callable[[], None]
-    options: ScriptOptions
+    options: "ScriptOptions"
     settings: Callable[..., Settings]
     stage: str = "train"
     wants_largest_batch: bool = False
@@ -64,6 +63,8 @@ class DryJob(NamedTuple):
     def of_script(
         cls, command: Sequence[str], overrides: Sequence[str], config_dir: str | None
     ) -> "DryJob":
+        from optracker.integrations.scripts.options import read_options
+
         script, *arguments = command
         options, path = read_options(overrides, config_dir, GROUPS), script_path(script)
         main = partial(run_as_main, script, arguments)
@@ -74,6 +75,11 @@ class DryJob(NamedTuple):
     def of_configs(
         cls, overrides: Sequence[str], config_dir: str | None, stage: str = "train"
     ) -> "DryJob":
+        from optracker.integrations.hydra.configs import compose_config, logger_of
+        from optracker.integrations.hydra.script import run_configured
+        from optracker.integrations.hydra.workload import Workload
+        from optracker.integrations.scripts.options import ScriptOptions
+
         config = compose_config(overrides, config_dir)
         if not isinstance(largest := config.largest_batch, bool):
             raise OpTrackerError(f"largest_batch: expected true or false, not {largest!r}.")
