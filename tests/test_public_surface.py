@@ -25,7 +25,7 @@ CONF = Path(__file__).resolve().parents[1] / "conf"
 LISTING = "metrics metrics_threshold_ms blacklist"
 WHAT_IFS = """precision tf32 attention torch_version gpus nodes strategy batch_size accumulation
     checkpointing compile optimizer quantize fp8 tensor_parallel sequence_parallel
-    data_wait_ms"""
+    channels_last data_wait_ms"""
 LINKS = "interconnect_gb_per_s network_gb_per_s"
 RUN = "total_steps prices rank_by deadline_hours budget_usd cloud spot split_batch"
 
@@ -66,7 +66,8 @@ def as_flags(settings):
 
 
 PREDICTING = (
-    f"--device --gpu --no-tf32 --no-sequence-parallel {as_flags(WHAT_IFS)} {as_flags(LINKS)}"
+    f"--device --gpu --no-tf32 --no-sequence-parallel --no-channels-last "
+    f"{as_flags(WHAT_IFS)} {as_flags(LINKS)}"
 )
 FLAGS = {
     "train": "-m --multirun --config-dir --cfg",
