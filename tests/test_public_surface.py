@@ -172,7 +172,7 @@ def test_mlflow_keys_files_and_columns(store, capsys):
     assert tags == {"device", "bound_by", "recommended", "uploaded"}
     assert artifacts(store, run) == {
         *("trace.json.gz", "operations.csv", "predictions.csv"),
-        *("timeline.json", "summary.svg", "report.html"),
+        *("timeline.json", "summary.svg", "report.html", "findings.md"),
     }
     for name, columns in COLUMNS.items():
         with Path("out", name).open(encoding="utf-8-sig") as file:
