@@ -100,7 +100,7 @@ SPLIT = "data host_work forward backward optimizer other communication host"
 COLUMNS = {
     "operations.csv": """step name phase module source inputs measured_ms predicted_ms predicted_on
         modelled flops bytes intensity measured_flops_per_s measured_bytes_per_s
-        predicted_flops_per_s predicted_bytes_per_s""",
+        predicted_flops_per_s predicted_bytes_per_s caller recomputed added""",
     "predictions.csv": "gpu step_ms fits low_ms high_ms cost_usd",
 }
 JSON_KEYS = """measured predictions unsupported verdict recommended recommendation notes
