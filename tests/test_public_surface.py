@@ -104,7 +104,7 @@ COLUMNS = {
     "predictions.csv": "gpu step_ms fits low_ms high_ms cost_usd",
 }
 JSON_KEYS = """measured predictions unsupported verdict recommended recommendation notes
-    self_check_error"""
+    self_check_error findings holders"""
 JSON_PREDICTION_KEYS = """device gpus nodes strategy precision batch_size run_time_ms low_ms high_ms
     bound_by peak_memory_bytes fits samples_per_s mfu steps hours price_per_hour cost_usd
     host_work_ms occasional_ms_per_step growth_bytes out_of_memory_step
