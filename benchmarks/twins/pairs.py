@@ -99,7 +99,8 @@ _HOST = [
         "anomaly_call",
         "anomaly_detection",
         "mlp",
-        {"BATCHES = ": "...\ntorch.autograd.set_detect_anomaly(True)  # mistake"},
+        # The Trainer resets the switch as its fit begins, so the step sets it.
+        {"rows, labels = ": "...\ntorch.autograd.set_detect_anomaly(True)  # mistake"},
         is_setting=True,
         is_live=True,
     ),

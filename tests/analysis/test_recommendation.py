@@ -137,5 +137,7 @@ def test_the_verdict_splits_or_joins_such_a_batch_only_if_allowed():
     assert re.search(KEPT, verdict(normalized(), device=device))
     assert re.search(r"With batch \d x \d", verdict(normalized(), device=device, split_batch=True))
     tiny = dry(lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), 4, 8)
-    assert "One batch of 64" not in verdict(tiny, accumulation=16)
-    assert "One batch of 64" in verdict(tiny, accumulation=16, split_batch=True)
+    for split_batch in (False, True):
+        settings = Settings(targets=[], accumulation=16, split_batch=split_batch)
+        kinds = [finding.kind for finding in assess(tiny, settings).findings]
+        assert ("accumulation" in kinds) == split_batch

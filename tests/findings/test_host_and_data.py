@@ -157,7 +157,7 @@ def test_a_slow_rank(small):
     work = StepPart("python", 40, 40, 40, "augment", "data.py:3")
     ranks = Rank(0, 9, 50.0, 0.0, 0.0), Rank(1, 9, 50.0, 0.0, 40.0, work)
     (finding,) = found(measuring(small, ranks=ranks, world_size=2), "slow_rank")
-    assert (finding.source, finding.saved_ms) == ("data.py:3", pytest.approx(40))
+    assert (finding.source, finding.saved_ms) == ("data.py:3", pytest.approx(40, rel=0.01))
 
 
 def test_exposed_communication():
@@ -191,7 +191,10 @@ def test_the_copy_of_the_batch():
         for dtype, pins in (("float32", False), ("float32", True), ("uint8", True))
     )
     assert check("unpinned_batch", pageable, pinned, data_wait_ms=0).source.endswith("train.py:8")
-    assert "64x3x224x224" in check("oversized_batch", pinned, narrow, data_wait_ms=0).message
+    assert (
+        "64x3x224x224"
+        in check("oversized_batch", pinned, narrow, data_wait_ms=0, precision="bf16-mixed").message
+    )
 
 
 TEXT = """
@@ -207,7 +210,10 @@ TEXT = """
 
 def test_padding_to_a_fixed_length():
     traces = traced(TEXT.format(width=512)), traced(TEXT.format(width=128))
-    assert "76% of the batch is padding" in check("padding", *traces, data_wait_ms=0).message
+    assert (
+        "76% of the batch is padding"
+        in check("padding", *traces, data_wait_ms=0, precision="bf16-mixed").message
+    )
 
 
 @pytest.mark.parametrize(

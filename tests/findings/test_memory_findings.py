@@ -137,7 +137,7 @@ def test_eval_mode_switches_checkpointing_off():
 
 def test_a_batch_is_split_unless_its_samples_are_mixed():
     [found] = [each for each in diagnose(stack(), "L4") if each.kind == "batch_size"]
-    assert found.fix.what_ifs == {"batch_size": 3 * 2**16, "accumulation": 2}
+    assert found.lead.fix.what_ifs == {"batch_size": 3 * 2**16, "accumulation": 2}
     assert "batch_size" not in kinds(stack(norm=nn.BatchNorm1d))
 
 

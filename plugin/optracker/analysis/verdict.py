@@ -86,7 +86,7 @@ def _evidence(trace: Trace, step: Prediction) -> str:
     if step.bound_by != "host":
         return ""
     if step.host_work_ms > step.host_time_ms:
-        owners = units.listed(list(map(owner_of, host_work_parts(trace))), 2)
+        owners = units.listed(list(map(owner_of, host_work_parts(trace))), 2) or "a slow rank"
         spent = f"{units.figure(step.host_work_ms)} {of_step}"
         return f": it spends {spent} outside operators, in {owners}"
     split_ms = step_split_ms(step)

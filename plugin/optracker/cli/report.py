@@ -35,7 +35,9 @@ def run(args: argparse.Namespace) -> int:
     if path.is_file() and path.samefile(Path(args.trace).expanduser()):
         raise OpTrackerError(f'"{path}" is the trace itself. Give --output another name.')
     page = (
-        report_html(assess(trace, settings, anchor=args.anchor), Path(args.trace).absolute().name)
+        report_html(
+            assess(trace, settings, anchor=args.anchor), Path(args.trace).expanduser().absolute()
+        )
         + "\n"
     )
     if is_folder:

@@ -33,7 +33,7 @@ from optracker.settings import Settings
 from optracker.signals import STOP_SIGNALS, deferred
 from optracker.trace import RunFacts, Trace
 
-__all__ = ["UPLOAD_LIMIT_S", "Published", "Publisher", "deferred_for_end", "forgiving", "publish"]
+__all__ = ["UPLOAD_LIMIT_S", "Published", "Publisher", "deferred_for_end", "forgiving"]
 
 UPLOAD_LIMIT_S = 9.0
 
@@ -50,16 +50,6 @@ class Published:
     assessment: Assessment | None = None
     folder: Path | None = None
     run: LoggedRun | None = None
-
-
-def publish(
-    trace: Trace,
-    settings: Settings,
-    destination: Destination | None = None,
-    status: str = "FINISHED",
-    extra_metrics: Mapping[str, float] | None = None,
-) -> Published:
-    return Publisher(settings, destination).finish(trace, status, extra_metrics)
 
 
 def deferred_for_end(status: str) -> AbstractContextManager[None]:

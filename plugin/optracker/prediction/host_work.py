@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from optracker.prediction.options import Options
 from optracker.prediction.simulate.replay import Replay, Task, Transfer
-from optracker.trace import RunFacts
+from optracker.trace import RunFacts, Trace
 from optracker.trace.timings import HOST_WORK
 
 HOST_NOISE, NOTABLE_MS = 1.5, 2.0
@@ -109,3 +110,8 @@ def uncarried_ms(facts: RunFacts) -> float:
     own_ms = traced.host_ms if traced else own_ms
     most_ms = max((rank.host_ms for rank in ranks), default=0.0)
     return most_ms - own_ms if most_ms > max(HOST_NOISE * own_ms, own_ms + NOTABLE_MS) else 0.0
+
+
+def waiting_for_ranks_ms(trace: Trace, measured: RunFacts, options: Options) -> float:
+    """What a slow rank adds to the host work. A GPU's own measured step holds that wait already."""
+    return uncarried_ms(measured) if options.ranks > 1 and not trace.ran_on_gpu else 0.0

@@ -21,7 +21,7 @@ from optracker.prediction.bound import bound_by, was_always_busy
 from optracker.prediction.data import Crowding, loading
 from optracker.prediction.fix import Fix
 from optracker.prediction.growth import Kept, growth_notes, kept_on_target
-from optracker.prediction.host_work import HostWork, uncarried_ms
+from optracker.prediction.host_work import HostWork, uncarried_ms, waiting_for_ranks_ms
 from optracker.prediction.libraries import libraries_of
 from optracker.prediction.memory import Memory
 from optracker.prediction.options import Options
@@ -132,7 +132,9 @@ class _Predictor:
         )
         samples_ratio = self._batches / recorded.accumulation
         batches_ratio = options.accumulation / recorded.accumulation
-        self._work = HostWork.of(measured, batches_ratio, samples_ratio)
+        work = HostWork.of(measured, batches_ratio, samples_ratio)
+        late_ms = waiting_for_ranks_ms(trace, measured, options)
+        self._work = work._replace(time_ms=work.time_ms + late_ms, most_ms=work.most_ms + late_ms)
         alone = loading(measured, options.data_wait_ms, samples_ratio)
         workers = (measured.loader_workers or 0) if alone.slowest_ms else 0
         self._crowding = Crowding(workers * options.gpus_per_node, gpu)
@@ -174,8 +176,8 @@ class _Predictor:
             below_ms, above_ms = self._by_host_work_ms(run_time_ms, is_same_host)
             low_ms = max(run_time_ms - math.hypot(run_time_ms - low_ms, below_ms), low_ms / 100)
             high_ms = run_time_ms + math.hypot(high_ms - run_time_ms, above_ms)
-        if options.ranks > 1:  # All ranks wait for the slowest.
-            high_ms += uncarried_ms(trace.facts)
+        if options.ranks > 1 and trace.ran_on_gpu:  # Modelled collectives wait for no slow rank.
+            high_ms += uncarried_ms(self._measured)
         if anchored and not anchored.host_is_plain:
             # The profiler can slow a host fivefold. The model's host is not slowed.
             host_ms = self._mean([step.replay.host_ms for step in modelled])
@@ -193,7 +195,7 @@ class _Predictor:
         remarks += notes.of_job(trace, self._machine, options, totals)
         remarks += [*self._crowding.notes(), *self._loading.notes(run_time_ms)]
         was_busy = anchored is not None and anchored.is_repeat and was_always_busy(trace.facts)
-        tokens = [tokens_per_batch(step.graph) for step in steps]
+        tokens = list(map(tokens_per_batch, folded_graphs(trace)[: len(steps)]))
         samples = options.batch_size and options.batch_size * options.accumulation * options.ranks
         unmodelled = unmodelled_settings(trace, options)
         return Prediction(

@@ -61,7 +61,7 @@ def _sped_up(assessment: Assessment, finding: Finding) -> set[RowKey]:
             totals_ms[_key(assessment, op.recorded)] += op.run_time_ms
         return totals_ms
 
-    run, fix, keys = assessment.headline, finding.fix, set()
+    run, fix, keys = assessment.headline, finding.lead.fix, set()
     if fix.what_ifs or fix.passes:
         with forgiving(f"The finding {finding.kind} is not linked to its operators"):
             step, what_if = run.prediction, {k: v for k, v in run.what_if.items() if k != "anchor"}

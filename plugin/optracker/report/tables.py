@@ -82,7 +82,7 @@ def predictions_csv(assessment: Assessment) -> str:
 def _prediction_row(estimate: Estimate) -> tuple[str, ...]:
     step = estimate.prediction
     return (
-        _text(step.device.name),
+        _text(estimate.name),
         _brief(step.run_time_ms),
         fit(step.fits).lower(),
         *map(_brief, (step.low_ms, step.high_ms, estimate.cost_usd)),

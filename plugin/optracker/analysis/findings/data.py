@@ -1,13 +1,14 @@
 """Findings about the loader and its batches."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from optracker.analysis import units
 from optracker.analysis.findings.host import without
-from optracker.analysis.findings.lead import Job, Lead, finding
+from optracker.analysis.findings.lead import SIZED, Job, Lead, finding
 from optracker.costs import count
 from optracker.costs.work import Attention
 from optracker.prediction.data import uploaded
@@ -23,6 +24,7 @@ _HANDOVER_MS = 0.3
 _USUAL_VCPUS = 8  # for each GPU
 _IMAGE_CHANNELS = (1, 3)
 _NOTABLE_PADDING = 0.2
+_PADS = re.compile(r"""padding\s*=\s*["']max_length|pad_to_max_length|\bpad\(""")
 _GROUPED_SLACK = 1.1  # Batches of similar lengths still have a little padding.
 
 
@@ -78,7 +80,7 @@ def oversized_batch(job: Job) -> Iterator[Lead]:
         cure = "Cast it to float32 in the loader."
         if _narrow_dtype(spec) == "uint8":
             cure = "If these are 8-bit images, send uint8 and normalize on the GPU."
-        fix = Fix(passes=(Pass(_narrowed),))
+        fix = Fix(passes=(Pass(_narrowed, after=SIZED),))
         yield Lead("oversized_batch", cause, cure, fix, _loader_line(job))
 
 
@@ -92,8 +94,9 @@ def padding(job: Job) -> Iterator[Lead]:
     if trimmed > 1 - _NOTABLE_PADDING:
         cure, kept = "Batch samples of similar length, or pack them.", tokens * _GROUPED_SLACK
     if kept <= 1 - _NOTABLE_PADDING and job.graph.has_dataflow:
-        fix = Fix(passes=(Pass(name_axes), Pass(_shortened, (kept,))))
-        yield Lead("padding", cause, cure, fix, _loader_line(job))
+        fix = Fix(passes=(Pass(name_axes, after="quantize"), Pass(_shortened, (kept,), SIZED)))
+        line = job.line_with(_PADS) if kept == trimmed else None
+        yield Lead("padding", cause, cure, fix, line or _loader_line(job))
 
 
 def _loader_line(job: Job) -> str | None:

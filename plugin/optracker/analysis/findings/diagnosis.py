@@ -77,12 +77,13 @@ class Finding:
     changes_arithmetic: bool
     saving: Saving = field(repr=False)
     lines: tuple[str, ...] = field(repr=False)
-    fix: Fix = field(repr=False, compare=False)
+    lead: Lead = field(repr=False, compare=False)
 
     @property
     def gain(self) -> str:
         """Such as "15% less time, saves $0.89"."""
-        return f"{self.saving}{'; changes the arithmetic' if self.changes_arithmetic else ''}"
+        gain = str(self.saving) or "saving unknown"
+        return f"{gain}; changes the arithmetic" if self.changes_arithmetic else gain
 
     def __str__(self) -> str:
         line = f"{short_source(self.source)}: " if self.source else ""
@@ -111,7 +112,8 @@ class Diagnosis:
 
     def together(self, findings: Sequence[Finding]) -> Saving | None:
         """The saving of several fixes at once, which is not the sum of theirs."""
-        return self._saving(reduce(or_, (finding.fix for finding in findings), Fix()))
+        fix = reduce(or_, (finding.lead.fix for finding in findings), Fix())
+        return self._saving(fix, sum(finding.lead.measured_ms for finding in findings))
 
     def _leads(self) -> Iterator[Lead]:
         for spotter in _spotters():
@@ -134,7 +136,7 @@ class Diagnosis:
             lead.changes_arithmetic,
             saving,
             lead.lines or tuple(filter(None, [lead.source])),
-            lead.fix,
+            lead,
         )
 
     def _saving(self, fix: Fix, measured_ms: float = 0.0) -> Saving | None:

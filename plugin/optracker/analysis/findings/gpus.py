@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from optracker.analysis import units
 from optracker.analysis.findings.lead import Job, Lead, finding
@@ -9,6 +10,7 @@ from optracker.analysis.owners import owner_of
 from optracker.analysis.ranks import slow_rank
 from optracker.prediction.fix import Fix, Pass
 from optracker.prediction.graph import Draft, Graph
+from optracker.prediction.host_work import waiting_for_ranks_ms
 
 _NOTABLE_SHARE = 0.03
 _LIGHTER = {
@@ -55,7 +57,11 @@ def slowest_rank(job: Job) -> Iterator[Lead]:
             f"The others wait {units.figure(slow.cost_ms, 2)} ms for rank {slow.rank.rank}{spent}."
         )
         source = work.source if work else None
-        yield Lead("slow_rank", cause, _CURES[slow.cause], Fix(), source, measured_ms=slow.cost_ms)
+        fix, cure = Fix(facts=(partial(replace, ranks=None),)), _CURES[slow.cause]
+        is_predicted = waiting_for_ranks_ms(job.trace, job.facts, job.step.options) > 0
+        yield Lead(
+            "slow_rank", cause, cure, fix, source, measured_ms=0.0 if is_predicted else slow.cost_ms
+        )
 
 
 def _compressed(graph: Graph) -> Graph:

@@ -1,16 +1,25 @@
 """What the function of a finding is given, and what it gives back."""
 
+import linecache
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from optracker.analysis.labels import users_line
 from optracker.prediction import Prediction
 from optracker.prediction.fix import Fix
 from optracker.prediction.graph import Graph
 from optracker.prediction.pipeline import graph_after
 from optracker.prediction.simulate.modelled import KernelTime, TimedStep
 from optracker.trace import Operation, RunFacts, Trace
+
+SIZED = "batch_size"
+"""The `after` of a pass that changes kernels alone. An earlier what-if would count them anew."""
+
+_LONGEST_LINE = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +52,16 @@ class Job:
         """That step as a `Pass` with this `after` gets it."""
         step = self.step
         return graph_after(self.trace, self._typical[0], step.options, step.device, what_if)
+
+    def line_with(self, pattern: re.Pattern[str]) -> str | None:
+        """The first line that matches in the user's own files, for what no operator shows."""
+        lines = [users_line(op) for op, _ in self.operations] + [*(self.facts.sites or {}).values()]
+        for file in dict.fromkeys(line.rpartition(":")[0] for line in lines if line):
+            is_own = file.endswith(".py") and "-packages" not in file and Path(file).is_file()
+            for number, text in enumerate(linecache.getlines(file) if is_own else (), 1):
+                if pattern.search(text[:_LONGEST_LINE].partition("#")[0]):
+                    return f"{file}:{number}"
+        return None
 
     @property
     def operations(self) -> list[tuple[Operation, KernelTime]]:

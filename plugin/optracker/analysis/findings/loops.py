@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from optracker.analysis.findings.lead import Job, Lead, finding
+from optracker.analysis.findings.lead import SIZED, Job, Lead, finding
 from optracker.analysis.labels import users_line
 from optracker.prediction.fix import Fix, Pass
 from optracker.prediction.graph import NOTHING, Draft, Graph
@@ -38,7 +38,7 @@ def python_loop(job: Job) -> Iterator[Lead]:
                 "python_loop",
                 f"A Python loop runs {len(tasks):,} tiny operators, each with its own launch.",
                 "Compute on the whole tensor at once.",
-                Fix(passes=(Pass(_batched, (frozenset(body),)),)),
+                Fix(passes=(Pass(_batched, (frozenset(body),), SIZED),)),
                 line,
                 next(op.module for op in ops if users_line(op) == line),
                 tuple(body),

@@ -1,13 +1,12 @@
 """Findings about what makes the host wait for the GPU."""
 
-import linecache
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from optracker.analysis import units
-from optracker.analysis.findings.lead import Job, Lead, finding
+from optracker.analysis.findings.lead import SIZED, Job, Lead, finding
 from optracker.analysis.labels import short_source, users_line
 from optracker.prediction.fix import Fix, Pass
 from optracker.prediction.graph import Draft, Graph, Node
@@ -22,7 +21,7 @@ _ANOMALY_CHECK = (
     "aten::item",
     "aten::is_nonzero",
 )
-_SWITCHES_ON_ANOMALY = re.compile(r"^[^#]*detect_anomaly\s*(=\s*True|\((?!\s*(mode\s*=\s*)?False))")
+_SWITCHES_ON_ANOMALY = re.compile(r"detect_anomaly\s*(=\s*True|\((?!\s*(mode\s*=\s*)?False))")
 _BY_SIZE = ("aten::nonzero", "aten::masked_select", "aten::_unique2", "aten::unique_dim")
 
 
@@ -43,7 +42,7 @@ def sync(job: Job) -> Iterator[Lead]:
         )
         often = f", {count} times a step" if count > 1 else ""
         cause = f"{what} makes the host wait for the GPU{often}.{others}"
-        fix = Fix(passes=(Pass(_without_syncs, (frozenset(group),)),))
+        fix = Fix(passes=(Pass(_without_syncs, (frozenset(group),), SIZED),))
         yield Lead("sync", cause, cure, fix, group[0], op.module, tuple(group))
 
 
@@ -56,8 +55,8 @@ def anomaly_detection(job: Job) -> Iterator[Lead]:
             "anomaly_detection",
             "Anomaly detection is on, and checks every gradient with a sync.",
             "Switch it off once you are done debugging.",
-            Fix(passes=(Pass(_without_anomaly_checks),)),
-            _line_that_detects_anomalies(job),
+            Fix(passes=(Pass(_without_anomaly_checks, after=SIZED),)),
+            job.line_with(_SWITCHES_ON_ANOMALY),
             is_fault=True,
         )
 
@@ -101,14 +100,3 @@ def _without_anomaly_checks(graph: Graph) -> Graph:
         if _is_anomaly_check(node):
             draft.nodes[at] = node.doing(replace(node.action, works=(), syncs=False))
     return draft.finish()
-
-
-def _line_that_detects_anomalies(job: Job) -> str | None:
-    """No operator shows the switch, so it is looked for in the files that the step ran."""
-    lines = filter(None, (users_line(op) for op, _ in job.operations))
-    for file in dict.fromkeys(line.rpartition(":")[0] for line in lines):
-        is_own = file.endswith(".py") and "-packages" not in file
-        for number, text in enumerate(linecache.getlines(file) if is_own else (), 1):
-            if _SWITCHES_ON_ANOMALY.search(text[:500]):
-                return f"{file}:{number}"
-    return None

@@ -107,7 +107,9 @@ def _asks_for_fp32(node: Node) -> bool:
 def outside_autocast(job: Job) -> Iterator[Lead]:
     step = job.step
     dtype = PRECISIONS[step.options.precision][1]
-    if not dtype or sum(step.fp32_ms.values()) < _NOTABLE_FP32_SHARE * step.device_time_ms:
+    # Math attention computes in fp32 whatever it is given, and has a finding of its own.
+    fp32_ms = {name: ms for name, ms in step.fp32_ms.items() if "attention" not in name.lower()}
+    if not dtype or sum(fp32_ms.values()) < _NOTABLE_FP32_SHARE * step.device_time_ms:
         return
     graph = job.graph_after()
     regions = _regions(graph) if graph.was_autocast and graph.has_dataflow else {}
@@ -132,7 +134,7 @@ def outside_autocast(job: Job) -> Iterator[Lead]:
     yield from _tf32(job)
     if dtype == "bfloat16" and takes_half_weights(job.trace):
         # An autograd node's name says less than that of the operator which it comes from.
-        name = max(step.fp32_ms, key=lambda name: ("Backward" not in name, step.fp32_ms[name]))
+        name = max(fp32_ms, key=lambda name: ("Backward" not in name, fp32_ms[name]))
         cause = f"Autocast leaves {name.removeprefix('aten::')} in fp32."
         cure = "Keep the weights in bf16 (bf16-true)."
         yield _setting("outside_autocast", cause, cure, precision="bf16-true")
