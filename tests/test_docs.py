@@ -35,17 +35,18 @@ def our_commands(script):
 
 
 WITHOUT_HOST_WORK = """
-import sys
-from optracker.cli import main
 from optracker.loops.ledger.ledger import Ledger
 Ledger.step_parts = Ledger.occasional_costs = lambda *_: None
-sys.exit(main(sys.argv[1:]))
 """
 
 
 def optracker(*arguments, **variables):
-    start = ["-c", WITHOUT_HOST_WORK] if arguments[0] == "train" else ["-m", "optracker"]
-    command = [sys.executable, *start, *map(str, arguments)]
+    if arguments[0] == "train":
+        Path("start").mkdir(exist_ok=True)
+        Path("start/sitecustomize.py").write_text(WITHOUT_HOST_WORK)
+        paths = str(Path("start").resolve()), os.environ["PYTHONPATH"]
+        variables["PYTHONPATH"] = os.pathsep.join(paths)
+    command = [sys.executable, "-m", "optracker", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
