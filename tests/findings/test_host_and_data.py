@@ -230,3 +230,53 @@ def test_padding_to_a_fixed_length():
 def test_what_is_taken_for_padding(batch, shares):
     (padding := Padding()).note(batch)
     assert tuple(padding.facts().values()) == pytest.approx(shares or ())
+
+
+def test_a_loop_that_counts_hits_after_the_update():
+    script = """
+        net = nn.Linear(8, 4).cuda()
+        optimizer = torch.optim.SGD(net.parameters())
+        for x in DataLoader(torch.ones(640, 8), 64):
+            (y := net(x.cuda())).sum().backward()
+            optimizer.step()
+            hits = sum(int(y[row].argmax() == 0) for row in range(64))
+    """
+    (finding,) = found(traced(script), "python_loop", data_wait_ms=0)
+    assert finding.source.endswith("train.py:10")
+
+
+def test_one_batch_in_place_of_several_is_not_credited_with_host_work(small):
+    trace = measuring(small, step_parts=(StepPart("gc", 400, 400, 400),), batch_size=4)
+    assert predict(trace, "A100", batch_size=2, accumulation=2).host_work_ms == 400
+    assert predict(trace, "A100", accumulation=2).host_work_ms == 800
+
+
+def test_no_cuda_graphs_for_a_carried_state_nor_a_fused_update_for_sparse_gradients():
+    script = """
+        class Net(nn.Embedding):
+            def forward(self, ids, state):
+                for _ in range(4):
+                    state = (super().forward(ids) + state).tanh()
+                return state
+        net, state = Net(64, 16, sparse=True).cuda(), torch.zeros(8, 16).cuda()
+        optimizer = torch.optim.SGD(net.parameters())
+        for _ in range(9):
+            state = net(torch.zeros(8, dtype=torch.long, device="cuda"), state.detach())
+            state.sum().backward()
+            optimizer.step()
+    """
+    messages = " ".join(each.message for each in diagnose(traced(script), "A100"))
+    assert "CUDA graphs" not in messages and "fused=True" not in messages
+
+
+def test_a_model_that_is_itself_a_row_of_equal_blocks_has_holders():
+    script = """
+        blocks = (nn.Sequential(nn.Linear(64, 64), nn.ReLU()) for _ in range(8))
+        net = nn.Sequential(*blocks).cuda()
+        optimizer = torch.optim.Adam(net.parameters())
+        for _ in range(9):
+            net(torch.ones(256, 64, device="cuda")).sum().backward()
+            optimizer.step()
+    """
+    memory = predict(traced(script), "A100").memory
+    assert sum(each.size_bytes for each in memory.holders) == pytest.approx(memory.peak_bytes)

@@ -1,6 +1,7 @@
 """The time of loggers, callbacks, garbage collection and Python, which no GPU shortens."""
 
 from collections.abc import Callable, Mapping, Sequence
+from statistics import median
 from typing import NamedTuple
 
 from optracker.prediction.options import Options
@@ -68,15 +69,15 @@ class HostWork(NamedTuple):
     def of(cls, facts: RunFacts, batches_ratio: float = 1, samples_ratio: float = 1) -> "HostWork":
         """The ratios are of a predicted step to a recorded one.
 
-        Work is taken to come with each batch. It may come with each sample or each step instead,
-        so the range covers those.
+        Work may come with each step, each batch or each sample. The middle of the three is taken,
+        and the range covers them all.
         """
         time_ms = least_ms = most_ms = 0.0
         parts = facts.step_parts or ()
         for part in parts:
             if part.kind in HOST_WORK:
                 ratios = (batches_ratio, samples_ratio, 1) if part.kind in _PER_BATCH else (1,)
-                time_ms += part.time_ms * ratios[0]
+                time_ms += part.time_ms * median(ratios)
                 # What only a few steps have puts the mean outside the quartiles.
                 least_ms += min(part.low_ms, part.time_ms) * min(ratios)
                 most_ms += max(part.high_ms, part.time_ms) * max(ratios)

@@ -7,23 +7,13 @@ from optracker.devices.links import Usual, ends
 from optracker.devices.torch_builds import build_note
 from optracker.prediction.options import Options
 from optracker.prediction.passes.parallel.layout import recorded_shards
-from optracker.prediction.simulate.totals import Totals
 from optracker.prediction.unmodelled import unmodelled_settings
 from optracker.trace import Trace
 
-_NOTABLE_FP32_SHARE = 0.1
 
-
-def of_job(trace: Trace, device: Device, options: Options, totals: Totals) -> Iterator[str]:
+def of_job(trace: Trace, device: Device, options: Options) -> Iterator[str]:
     if settings := unmodelled_settings(trace, options):
         yield f"Not modelled, so the range is much wider: {'; '.join(settings)}."
-    fp32_share = sum(totals.fp32_ms.values()) / (totals.device_ms or 1)
-    if "mixed" in options.precision and fp32_share > _NOTABLE_FP32_SHARE:
-        name = max(totals.fp32_ms, key=totals.fp32_ms.__getitem__)
-        yield (
-            f"Autocast leaves products in fp32 that take {fp32_share:.0%} of the device time, most "
-            f"of it in {name}."
-        )
     if recorded_shards(trace) > 1 and not options.is_sharded:
         yield "The trace was sharded. Its weights count whole here, and its buffers remain."
     yield from _of_links(device, options)

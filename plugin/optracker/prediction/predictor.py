@@ -192,7 +192,7 @@ class _Predictor:
             if anchored
             else unanchored_notes(trace, asked=anchor)
         )
-        remarks += notes.of_job(trace, self._machine, options, totals)
+        remarks += notes.of_job(trace, self._machine, options)
         remarks += [*self._crowding.notes(), *self._loading.notes(run_time_ms)]
         was_busy = anchored is not None and anchored.is_repeat and was_always_busy(trace.facts)
         tokens = list(map(tokens_per_batch, folded_graphs(trace)[: len(steps)]))

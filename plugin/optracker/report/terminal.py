@@ -39,6 +39,8 @@ def items_of(assessment: Assessment, folder: str | os.PathLike[str] | None = Non
     ]
     is_dry = trace.facts.origin == "dry"
     subject = wording.subject(trace).rpartition(", ")[0]
+    if "batch " in wording.scenario(step):
+        subject = subject.partition(", batch ")[0]
     achieved = measurements.achieved_rows(assessment.measured)[:_ACHIEVED]
     items = [
         text.wrapped(
@@ -159,7 +161,10 @@ def _costliest(assessment: Assessment) -> str:
 def _notes(assessment: Assessment) -> list[str]:
     """A note that other GPUs repeat with their own figures is said once."""
     gists: dict[str, str] = {}
+    is_told = any(each.kind == "growth" for each in assessment.findings[:_FINDINGS])
     for note in wording.caveats(assessment):
+        if is_told and note.startswith("Memory builds up") and note.endswith("for good."):
+            continue
         gist = note.partition(": ")[2] if note.startswith(tuple(assessment.predictions)) else note
         gists.setdefault(_NUMBER.sub("0", gist or note), note)
     told = list(gists.values())

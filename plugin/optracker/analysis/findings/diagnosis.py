@@ -111,7 +111,14 @@ class Diagnosis:
         return list(best.values())
 
     def together(self, findings: Sequence[Finding]) -> Saving | None:
-        """The saving of several fixes at once, which is not the sum of theirs."""
+        """The saving of several fixes at once, which is not the sum of theirs.
+
+        None if one is only another, slower way to make the job fit.
+        """
+        if any(each.saving.makes_fit for each in findings[:-1]) and any(
+            each.saving.time_share <= -_LEAST_TIME_SHARE for each in findings[1:]
+        ):
+            return None
         fix = reduce(or_, (finding.lead.fix for finding in findings), Fix())
         return self._saving(fix, sum(finding.lead.measured_ms for finding in findings))
 

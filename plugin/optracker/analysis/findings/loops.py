@@ -15,6 +15,7 @@ from optracker.trace import Operation
 _LEAST_REPEATS, _LEAST_OPERATIONS = 8, 32
 _BODY_LINES = 12
 _MOST_LOOPS = 2
+_PHASES = ("forward", "other")
 _SLICING = ("Select", "Slice", "Unbind", "Split", "CopySlices", "Stack", "Index")
 _GATHERING = (*SUMS, "aten::copy_", "aten::index_put_", "aten::cat", "aten::maximum", "aten::max")
 
@@ -47,7 +48,8 @@ def python_loop(job: Job) -> Iterator[Lead]:
 
 def _is_candidate(op: Operation) -> bool:
     is_own = op.source is not None and "-packages" not in op.source
-    return is_own and op.phase == "forward" and not op.recomputed and not op.compiled
+    is_loading = (op.user_range or "").startswith("enumerate(DataLoader)")
+    return is_own and op.phase in _PHASES and not (op.recomputed or op.compiled or is_loading)
 
 
 def _call_site(op: Operation) -> tuple[str, str | None, str, int | None]:
@@ -78,7 +80,7 @@ def _can_be_batched(job: Job, body: list[str]) -> bool:
     ancestors: dict[int, frozenset[Hashable]] = {}
     for node in graph.nodes:
         op = graph.operations[node.op]
-        if node.stage != "forward" or users_line(op) not in body:
+        if node.stage not in _PHASES or users_line(op) not in body:
             continue
         if any(graph.values[value].role == "parameter" for value in node.updates):
             return False  # a weight average, which has a finding of its own

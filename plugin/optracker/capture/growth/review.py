@@ -217,7 +217,8 @@ class _Review:
             and (trusts_end or freed_in < self._watchlist.now)
         ]
         if suspect.is_copied or not lives:
-            if place is not None and store is not None and store.kind == "item":
+            is_its_list = place and store and (not place.names or place.names & store.names)
+            if place and store and is_its_list and store.kind == "item":
                 return "window", max((place.before + 1 + place.after) // each_step, 1)
             return None
         born_in, freed_in = max(lives, key=lambda life: life[1] - life[0])

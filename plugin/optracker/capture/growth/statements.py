@@ -209,5 +209,6 @@ def _parsed(text: str) -> tuple[ast.Module, dict[int, ast.stmt]]:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):  # the file has been edited since it was imported
         tree = ast.Module([], [])
-    simple = (n for n in ast.walk(tree) if isinstance(n, ast.stmt) and not hasattr(n, "body"))
+    simple = [n for n in ast.walk(tree) if isinstance(n, ast.stmt) and not hasattr(n, "body")]
+    simple = sorted(simple, key=lambda n: _stored(n) is not None)  # A line may hold several.
     return tree, {at: n for n in simple for at in range(n.lineno, (n.end_lineno or 0) + 1)}

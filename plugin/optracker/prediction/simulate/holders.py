@@ -98,9 +98,9 @@ class _Names:
         for fold in graph.folds:
             for ops in fold.twins.values():
                 if (block := self._block_of(graph.operations[ops[0]].module)) is not None:
-                    row, _, number_in_row = block.rpartition(".")
+                    row, dot, number_in_row = block.rpartition(".")
                     numbers = range(int(number_in_row), int(number_in_row) + fold.copies)
-                    self._rows[block] = [f"{row}.{each}" for each in numbers]
+                    self._rows[block] = [f"{row}{dot}{each}" for each in numbers]
                     break
 
     def describe(self, alive: Alive) -> tuple[str, str | None, str | None, HeldTensor]:

@@ -34,8 +34,8 @@ def handwritten_attention(job: Job) -> Iterator[Lead]:
     for line, found in by_line.items():
         first, *_ = operations = _operations(graph, found)
         cause = "Attention is written by hand, so it stores every score."
-        cure = "Call F.scaled_dot_product_attention"
-        cure += ", with is_causal=True for a causal mask." if found.is_causal else "."
+        cure = "Call F.scaled_dot_product_attention with your own scale"
+        cure += " and mask, or is_causal=True if it is causal." if found.is_causal else "."
         if found.is_averaged and _is_torchs(job, first):
             cause = "nn.MultiheadAttention computes attention weights that nothing reads."
             cure = "Pass need_weights=False."

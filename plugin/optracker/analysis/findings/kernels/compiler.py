@@ -23,6 +23,7 @@ from optracker.trace.timings import OccasionalCost, StepPart
 _LAUNCHES = "The GPU waits for the host to launch its kernels."
 _GRAPHS = 'Use torch.compile(model, mode="reduce-overhead"), which adds CUDA graphs.'
 _WHOLE = "Use torch.compile(model)."
+_EACH = "Use torch.compile on each model, and on methods such as encode that you call."
 
 
 @finding
@@ -40,7 +41,8 @@ def uncompiled(job: Job) -> Iterator[Lead]:
     how: bool | str = "blocks" if compiles_by_block(job.trace, options) else True
     if not options.compile and (has_dataflow or is_host_bound) and can_run(job, compile=how):
         cause = _LAUNCHES if is_host_bound else "The kernels between the products are not fused."
-        yield lead(cause, _WHOLE if how is True else "Use torch.compile on each block.", how)
+        whole = _EACH if "+" in (job.facts.model or "") else _WHOLE
+        yield lead(cause, whole if how is True else "Use torch.compile on each block.", how)
     if is_host_bound and _can_be_captured(job):
         yield lead(_LAUNCHES, _GRAPHS, "reduce-overhead")
 
@@ -75,6 +77,7 @@ def _can_be_captured(job: Job) -> bool:
             return False
     # A replay overwrites the outputs of the one before, which such jobs still need.
     keeps_outputs = len(job.facts.optimizers) > 1 or bool(job.facts.growth)
+    keeps_outputs |= _carries_state(graph)
     return (
         not (keeps_outputs or shapes_vary(trace) or graph_break(graph, scope))
         and has_shapes(trace)
@@ -82,6 +85,20 @@ def _can_be_captured(job: Job) -> bool:
         and job.facts.graphed_reserved_bytes is None
         and can_run(job, compile="reduce-overhead")
     )
+
+
+def _carries_state(graph: Graph) -> bool:
+    """Whether the model seems to read what it made in the step before, as a hidden state."""
+    forward = [
+        node
+        for node in graph.nodes
+        if node.stage == "forward" and graph.module_of(node) is not None
+    ]
+    made = (graph.values[value] for node in forward for value in node.writes)
+    left = {(value.size_bytes, value.dtype) for value in made if value.after}
+    read = (graph.values[value] for node in forward for value in node.reads)
+    older = (each for each in read if each.before and each.role in ("input", "activation"))
+    return any((each.size_bytes, each.dtype) in left for each in older if each.size_bytes > 8)
 
 
 def _with_dispatch(graph: Graph, dispatch: str) -> Graph:

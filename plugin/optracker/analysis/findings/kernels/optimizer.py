@@ -59,6 +59,7 @@ def _can_fuse(job: Job, names: list[str]) -> bool:
         options.has_torch(*_FUSED_SINCE[names[0]])
         and all(each.dtype in FLOATS for each in job.trace.parameters if each.trainable)
         and not any(tensor.sparse for call in updates for tensor in tensors_in(call.inputs))
+        and not any(note.startswith("Sparse gradients") for note in job.trace.notes)  # a dry run's
         and can_run(job, optimizer="fused")
         and (not is_wide or can_run(job, optimizer="fused", precision=mixed_precision(job)))
     )
