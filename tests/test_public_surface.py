@@ -25,7 +25,8 @@ CONF = Path(__file__).resolve().parents[1] / "conf"
 LISTING = "metrics metrics_threshold_ms blacklist"
 WHAT_IFS = """precision tf32 attention torch_version gpus nodes strategy batch_size accumulation
     checkpointing compile optimizer quantize fp8 tensor_parallel sequence_parallel
-    channels_last data_wait_ms"""
+    channels_last sequence_length fused_kernels offload context_parallel expert_parallel
+    pipeline_parallel data_wait_ms"""
 LINKS = "interconnect_gb_per_s network_gb_per_s"
 RUN = "total_steps prices rank_by deadline_hours budget_usd cloud spot split_batch"
 

@@ -4,6 +4,7 @@ The keywords of `predict`, `plan` and the callback, the settings, the Hydra grou
 the MLflow params all derive from `WhatIfs`.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from optracker.declarations import declarations, declared
 from optracker.errors import OpTrackerError
 
 _count = partial(parsing.whole_number, most=2**20)
+_tokens = partial(parsing.whole_number, most=2**24)
 _wait_ms = partial(
     parsing.number, expected="a number from 0 to 1e9", allowed=lambda ms: 0 <= ms <= 1e9
 )
@@ -31,6 +33,15 @@ _LIGHTNING_STRATEGIES = {
     "deepspeed_stage_3": "fsdp",
     "zero3": "fsdp",
 }
+
+
+MODEL_PARALLEL = ("tensor_parallel", "context_parallel", "pipeline_parallel")
+"""The what-ifs that divide `gpus` into data-parallel ranks."""
+
+
+def gpus_per_rank(what_ifs: Mapping[str, Any]) -> int:
+    """The GPUs that work on one batch together."""
+    return math.prod(int(what_ifs.get(name) or 1) for name in MODEL_PARALLEL)
 
 
 def _strategy(value: Any) -> str:
@@ -64,6 +75,7 @@ class WhatIfs:
     )
     torch_version: str | None = _what_if("The version of torch, such as 2.4", parsing.torch_version)
     batch_size: int | None = _what_if("Samples in one batch on one data-parallel rank", _count)
+    sequence_length: int | None = _what_if("Tokens in a sample", _tokens)
     accumulation: int | None = _what_if("Batches in a step", _count)
     checkpointing: str | None = _one_of(
         "What backward computes again",
@@ -75,6 +87,11 @@ class WhatIfs:
         *(False, True, "blocks", "reduce-overhead"),
         aliases={**parsing.FLAGS, "default": True},
     )
+    fused_kernels: bool | str | None = _one_of(
+        "Liger's kernels; loss is only the output layer and cross-entropy, in chunks",
+        *(False, "loss", True),
+        aliases=parsing.FLAGS,
+    )
     optimizer: str | None = _one_of(
         "How the optimizer updates the weights", "loop", "foreach", "fused", "8bit"
     )
@@ -83,10 +100,18 @@ class WhatIfs:
     gpus: int | None = _what_if("GPUs over all nodes", _count)
     nodes: int | None = _what_if("The nodes that hold the GPUs", _count)
     strategy: str | None = _what_if("How the ranks share the model", _strategy, *_STRATEGIES)
+    offload: str | None = _one_of(
+        "What lives in the host's memory; weights includes the optimizer",
+        *("none", "optimizer", "weights"),
+        aliases={"false": "none"},
+    )
     tensor_parallel: int | None = _what_if("GPUs that share each layer", _count)
     sequence_parallel: bool | None = _what_if(
         "Whether tensor parallelism also splits the norms and the loss", parsing.flag, False, True
     )
+    context_parallel: int | None = _what_if("GPUs that share a sequence", _count)
+    expert_parallel: int | None = _what_if("Data-parallel ranks that share the experts", _count)
+    pipeline_parallel: int | None = _what_if("Stages of a pipeline", _count)
     data_wait_ms: float | None = _what_if(
         "The wait for data in a step; 0 is a GPU that is always fed", _wait_ms
     )

@@ -191,7 +191,7 @@ def test_every_what_if_has_one_feature():
 
 
 def test_a_meshs_outer_axes_cross_the_network():
-    mesh = Mesh(data=2, shard=4, tensor=4, gpus_per_node=8)  # 32 GPUs on 4 nodes
+    mesh = Mesh(pipeline=1, data=2, shard=4, tensor=4, gpus_per_node=8)  # 32 GPUs on 4 nodes
     assert mesh.group("tensor") == Group(4)
     assert mesh.group("shard") == Group(4, nodes=2, sharers=4)
     assert mesh.group("data") == Group(2, nodes=2, sharers=8)

@@ -31,6 +31,11 @@ class JobSpec:
     precision: str | None = None
     gather_dtype: str | None = None
     reduce_dtype: str | None = None
+    gradient_dtype: str | None = None
+    overlaps_reduction: bool | None = None
+    fp8_library: str | None = None
+    stages_per_rank: int | None = None
+    balanced_routing: bool | None = None
     upcasts_weights: bool | None = None
     defers_reduction: bool | None = None
     gradient_as_bucket_view: bool | None = None

@@ -14,12 +14,18 @@ from optracker.prediction.passes.channels_last import ChannelsLast
 from optracker.prediction.passes.checkpointing import Checkpointing
 from optracker.prediction.passes.compiler.compile import Compile
 from optracker.prediction.passes.fp8 import Fp8
+from optracker.prediction.passes.fused.kernels import FusedKernels
 from optracker.prediction.passes.native import TorchVersion
+from optracker.prediction.passes.offload import Offload
 from optracker.prediction.passes.optimizer import OptimizerStyle
+from optracker.prediction.passes.parallel.context import ContextParallel
+from optracker.prediction.passes.parallel.experts import ExpertParallel
 from optracker.prediction.passes.parallel.layout import Gpus, Nodes, Strategy
+from optracker.prediction.passes.parallel.stages import PipelineParallel
 from optracker.prediction.passes.parallel.tensor_parallel import SequenceParallel, TensorParallel
 from optracker.prediction.passes.precision import Precision, Tf32
 from optracker.prediction.passes.quantize import Quantize
+from optracker.prediction.passes.sequence_length import SequenceLength
 from optracker.prediction.result import Prediction
 from optracker.trace import Trace
 
@@ -31,18 +37,24 @@ FEATURES: dict[str, Feature] = {
         Precision(),
         Tf32(),
         Quantize(),
+        SequenceLength(),
         BatchSize(),
+        ContextParallel(),
+        ExpertParallel(),
         TensorParallel(),
         SequenceParallel(),
         Fp8(),
         AttentionBackend(),
+        FusedKernels(),
         Checkpointing(),
         Compile(),
         OptimizerStyle(),
         Gpus(),
         Nodes(),
         Strategy(),
+        Offload(),
         Accumulation(),
+        PipelineParallel(),
         DataWait(),
     )
 }

@@ -27,11 +27,16 @@ class Options(WhatIfs):
     accumulation: int = 1
     checkpointing: str = "none"
     compile: bool | str = False
+    fused_kernels: bool | str = False
     gpus: int = 1
     nodes: int = 1
     strategy: str = "ddp"
+    offload: str = "none"
     tensor_parallel: int = 1
     sequence_parallel: bool = True
+    context_parallel: int = 1
+    expert_parallel: int = 1
+    pipeline_parallel: int = 1
     matmul_tf32: bool = False
     cudnn_tf32: bool = True
     passes: tuple[Pass, ...] = ()
@@ -46,7 +51,12 @@ class Options(WhatIfs):
     @property
     def ranks(self) -> int:
         """The number of data-parallel ranks, each of which runs a batch."""
-        return self.gpus // self.tensor_parallel
+        return self.replicas // self.context_parallel
+
+    @property
+    def replicas(self) -> int:
+        """The GPUs that run the same part of the model, and so must sum its gradients."""
+        return self.gpus // (self.tensor_parallel * self.pipeline_parallel)
 
     @property
     def gpus_per_node(self) -> int:
@@ -54,15 +64,19 @@ class Options(WhatIfs):
 
     @property
     def is_sharded(self) -> bool:
-        return self.strategy != "ddp" and self.ranks > 1
+        return self.strategy != "ddp" and self.replicas > 1
 
     @property
     def mesh(self) -> Mesh:
-        """HSDP shards inside each node, and the other sharding strategies over all ranks."""
-        shards = self.ranks if self.is_sharded else 1
+        """HSDP shards inside each node, and the other sharding strategies over all replicas."""
+        shards = self.replicas if self.is_sharded else 1
         if self.strategy == "hsdp":
             shards = math.gcd(shards, max(self.gpus_per_node // self.tensor_parallel, 1))
-        return Mesh(self.ranks // shards, shards, self.tensor_parallel, self.gpus_per_node)
+        return Mesh(
+            self.pipeline_parallel,
+            *(self.replicas // shards, shards, self.tensor_parallel, self.gpus_per_node),
+            *(self.context_parallel, self.expert_parallel),
+        )
 
 
 @computed_once

@@ -12,7 +12,7 @@ from optracker.prediction.options import Options, parse_version
 from optracker.prediction.passes.optimizer import style_on_gpu
 from optracker.trace import RunFacts, Trace
 from optracker.trace.caching import computed_once
-from optracker.what_ifs import WHAT_IFS, WhatIfs
+from optracker.what_ifs import MODEL_PARALLEL, WHAT_IFS, WhatIfs, gpus_per_rank
 
 
 def check_options(device: Device, **what_ifs: Any) -> None:
@@ -28,9 +28,7 @@ def resolve_options(trace: Trace, **what_ifs: Any) -> Options:
     given |= job_layout(trace.facts, given)
     stored: Mapping[str, Any] = trace.facts.what_ifs or {}  # a later release may know more
     job = WhatIfs(**{name: stored[name] for name in WHAT_IFS if name in stored}).what_ifs
-    if given["gpus"] % job.get("tensor_parallel", 1):
-        del job["tensor_parallel"]
-    asked = job | given
+    asked = _within_gpus(job, given) | given
     if "tf32" in asked:
         asked |= {"matmul_tf32": asked["tf32"], "cudnn_tf32": asked["tf32"]}
     if trace.facts.deepspeed and "precision" in asked:  # DeepSpeed uses no autocast
@@ -42,6 +40,18 @@ def resolve_options(trace: Trace, **what_ifs: Any) -> Options:
         options = replace(options, optimizer=style_on_gpu(trace, options.has_torch(2, 0)))
     _check_trace(trace, options)
     return options
+
+
+def _within_gpus(job: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The job's what-ifs, without the parallelism for which the given GPUs leave no room."""
+    kept = {name: value for name, value in job.items() if name not in MODEL_PARALLEL}
+    for name in (name for name in MODEL_PARALLEL if name in job):
+        if given["gpus"] % gpus_per_rank({**kept, name: job[name], **given}) == 0:
+            kept[name] = job[name]
+    replicas = given["gpus"] // gpus_per_rank({**kept, **given, "context_parallel": 1})
+    if replicas % kept.get("expert_parallel", 1):
+        del kept["expert_parallel"]
+    return kept
 
 
 def job_layout(facts: RunFacts, given: Mapping[str, Any]) -> dict[str, Any]:

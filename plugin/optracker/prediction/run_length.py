@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from optracker.prediction.options import Options
 from optracker.trace import RunFacts
+from optracker.what_ifs import gpus_per_rank
 
 
 class RunLength(NamedTuple):
@@ -47,7 +48,7 @@ class Batching(NamedTuple):
         return cls(
             int(asked.get("batch_size") or facts.batch_size or 1),
             int(asked.get("accumulation") or facts.accumulation or 1),
-            max((facts.world_size or 1) // int(asked.get("tensor_parallel") or 1), 1),
+            max((facts.world_size or 1) // gpus_per_rank(asked), 1),
         )
 
     @classmethod

@@ -76,6 +76,12 @@ class RunFacts:
         sharded_modules: Those that FSDP gathers as units of their own, besides the whole model.
         checkpointed_modules, compiled_modules: Where `what_ifs` apply, if the job chose.
         gather_dtype, reduce_dtype: In which FSDP moves weights and gradients, if the job chose.
+        gradient_dtype: In which whole gradients add up beside half-precision weights, as they do
+            in Megatron. The master weights then belong to the optimizer's state.
+        overlaps_reduction: False if gradients are reduced only when backward has ended.
+        fp8_library: "transformer_engine", if fp8 is not torchao's.
+        stages_per_rank: Those of an interleaved pipeline schedule.
+        balanced_routing: Whether each expert is forced to get as many tokens as the others.
         upcasts_weights: Whether the framework turns trainable weights into fp32 when it shards
             them under mixed precision, as accelerate does.
         defers_reduction: Whether all batches of a step but the last run under `no_sync`.
@@ -162,3 +168,8 @@ class RunFacts:
     idle_checkpointed_modules: tuple[str, ...] | None = None
     growth: tuple[Growth, ...] | None = None
     graphed_reserved_bytes: int | None = None
+    gradient_dtype: str | None = None
+    overlaps_reduction: bool | None = None
+    fp8_library: str | None = None
+    stages_per_rank: int | None = None
+    balanced_routing: bool | None = None

@@ -101,5 +101,10 @@ FACTS = Objects(
         "idle_checkpointed_modules": Nullable(Lists(TEXT)),
         "growth": Nullable(Lists(_GROWTH)),
         "graphed_reserved_bytes": Nullable(COUNT),
+        "gradient_dtype": Nullable(TEXT),
+        "overlaps_reduction": Nullable(FLAG),
+        "fp8_library": Nullable(TEXT),
+        "stages_per_rank": Nullable(_PROCESSES),
+        "balanced_routing": Nullable(FLAG),
     },
 )

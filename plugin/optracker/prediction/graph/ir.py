@@ -14,7 +14,7 @@ from optracker.trace import Call, Operation, Parameter, RunFacts, dtype_bytes
 Stage = Literal["forward", "rerun", "backward", "optimizer", "other"]
 """A trace's phases, and forward work that checkpointing runs again."""
 
-Axis = Literal["batch"]
+Axis = Literal["batch", "sequence"]
 
 
 class Value(NamedTuple):
@@ -30,6 +30,7 @@ class Value(NamedTuple):
         axes: The named axes with which its size grows. `name_axes` sets them. A similarity matrix
             has the batch twice.
         growth: Its position in the fact `growth`, if later steps do not free it.
+        expert_gpus: Between how many GPUs expert parallelism has divided it.
     """
 
     size_bytes: float
@@ -42,6 +43,7 @@ class Value(NamedTuple):
     copies: int = 1
     axes: tuple[Axis, ...] = ()
     growth: int | None = None
+    expert_gpus: int = 1
 
     @property
     def elements(self) -> float:
@@ -71,6 +73,11 @@ class Group(NamedTuple):
     gpus: int
     nodes: int = 1
     sharers: int = 1
+
+    @property
+    def link(self) -> str:
+        """The physical link that limits it. Collectives on one link queue behind each other."""
+        return "network" if self.nodes > 1 else "node"
 
 
 class CollectiveOp(NamedTuple):

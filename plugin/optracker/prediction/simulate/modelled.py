@@ -205,7 +205,7 @@ def time_graph(
     for (collective, start, wait), times in collectives:
         duration_on = partial(_collective_ms, collective, times)
         transfers.append(
-            Transfer(duration_on(machine), start, wait, collective.group, DRAG, duration_on)
+            Transfer(duration_on(machine), start, wait, collective.group.link, DRAG, duration_on)
         )
     return TimedStep(step, graph, Replay(tasks, transfers, order), entries)
 

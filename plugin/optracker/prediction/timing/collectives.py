@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from optracker.devices import Device
 from optracker.devices.builtin import traits_of
 
-Collective = Literal["all_reduce", "all_gather", "reduce_scatter"]
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
 
 PATH = Path(__file__).with_name("collectives.json")
 

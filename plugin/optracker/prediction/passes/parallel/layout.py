@@ -14,7 +14,7 @@ from optracker.prediction.passes.parallel.deepspeed import hold_as_deepspeed
 from optracker.prediction.passes.parallel.sharding import Sharding, shard
 from optracker.trace import RunFacts, Trace, dtype_bytes
 from optracker.trace.caching import computed_once
-from optracker.what_ifs import WhatIfs
+from optracker.what_ifs import MODEL_PARALLEL, WhatIfs, gpus_per_rank
 
 ZERO_STAGES: dict[str, Literal[1, 2, 3]] = {"zero1": 1, "zero2": 2, "fsdp": 3, "hsdp": 3}
 
@@ -28,9 +28,11 @@ class Gpus(Feature):
             raise OpTrackerError(
                 f"gpus={gpus} cannot fill nodes={asked.nodes}. gpus is the total over all nodes."
             )
-        if gpus % (asked.tensor_parallel or 1):
+        given = asked.what_ifs
+        if gpus % gpus_per_rank(given):
+            degrees = [f"{name}={given[name]}" for name in MODEL_PARALLEL if given.get(name, 1) > 1]
             raise OpTrackerError(
-                f"tensor_parallel={asked.tensor_parallel} does not divide gpus={gpus}. "
+                f"{' times '.join(degrees)} does not divide gpus={gpus}. "
                 "Set gpus to a multiple of it."
             )
 
@@ -38,9 +40,10 @@ class Gpus(Feature):
         if options.gpus == 1:
             return None
         nodes = f" on {options.nodes} nodes" if options.nodes > 1 else ""
-        ways = [Strategy().label(options.strategy)] if options.ranks > 1 else []
-        if options.tensor_parallel > 1:
-            ways.append(f"tensor parallelism over {options.tensor_parallel}")
+        ways = [Strategy().label(options.strategy)] if options.replicas > 1 else []
+        for name in (*MODEL_PARALLEL, "expert_parallel"):
+            if (degree := getattr(options, name)) > 1:
+                ways.append(f"{name.replace('_', ' ')}ism over {degree}")
         return f"{options.gpus} GPUs{nodes} with {' and '.join(ways)}"
 
 

@@ -1,0 +1,7 @@
+"""The what-if `fused_kernels`."""
+
+from optracker.prediction.feature import Feature
+
+
+class FusedKernels(Feature):
+    name = "fused_kernels"

@@ -1,0 +1,7 @@
+"""The what-if `expert_parallel`."""
+
+from optracker.prediction.feature import Feature
+
+
+class ExpertParallel(Feature):
+    name = "expert_parallel"
