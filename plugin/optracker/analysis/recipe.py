@@ -21,6 +21,11 @@ class Recipe(NamedTuple):
     accumulation: int
     strategy: str
     sequence_parallel: bool = True
+    fused_kernels: bool | str = False
+    offload: str = "none"
+    context_parallel: int = 1
+    expert_parallel: int = 1
+    pipeline_parallel: int = 1
 
     @classmethod
     def of(cls, options: Options) -> "Recipe":
@@ -47,7 +52,14 @@ class Recipe(NamedTuple):
         return sum(MOVES[each].effort if each in MOVES else 1 for each in changes.items())
 
     def global_batch(self, gpus: int) -> int:
-        return self.batch_size * self.accumulation * max(gpus // self.tensor_parallel, 1)
+        return self.batch_size * self.accumulation * self.ranks(gpus)
+
+    @property
+    def gpus_per_rank(self) -> int:
+        return self.tensor_parallel * self.context_parallel * self.pipeline_parallel
+
+    def ranks(self, gpus: int) -> int:
+        return max(gpus // self.gpus_per_rank, 1)
 
 
 def described(recipe: Recipe, job: Recipe, gpus: int, sized: bool) -> list[str]:
