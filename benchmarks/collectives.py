@@ -11,10 +11,17 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 import workloads
-from fitting.fit_collectives import Row, fit, fit_network, read_rows
+from fitting.fit_collectives import (
+    Row,
+    fit,
+    fit_direct_share,
+    fit_network,
+    read_all_to_all,
+    read_rows,
+)
 from optracker import get_device, predict
 from optracker.devices.machines import link_ends
-from optracker.prediction.timing.collectives import Fabric
+from optracker.prediction.timing.collectives import Fabric, link_kind, shipped_fabric
 
 _SMALLEST_BYTES = 10**6
 _SMALLEST_ACROSS_BYTES = 16 * 10**6
@@ -43,6 +50,18 @@ def within_a_node(rows: Sequence[Row]) -> dict[tuple[str, str], float]:
             if row.gpus == count:
                 errors[row.source, row.device.name] += _errors([row], fabric)
     return {group: median(values) for group, values in sorted(errors.items())}
+
+
+def all_to_all(rows: Sequence[Row]) -> dict[str, list[float]]:
+    """The errors by GPU. Each is predicted by a fit on the all-to-alls of other kinds of link."""
+    rings, errors = shipped_fabric(), defaultdict(list)
+    for kind in sorted({link_kind(row.device) for row in rows}):
+        others = [row for row in rows if link_kind(row.device) != kind]
+        fabric = rings._replace(direct_share=fit_direct_share(others, rings))
+        for row in rows:
+            if link_kind(row.device) == kind:
+                errors[row.device.name] += _errors([row], fabric)
+    return errors
 
 
 def across_nodes(rows: Sequence[Row]) -> dict[str, list[float]]:
@@ -79,6 +98,12 @@ def report(measurements: Path, cache: Path) -> None:
     for (source, gpu), error in medians.items():
         print(f"  {source:<16}{gpu:<22}{error:7.1%}")
     print(f"  {'mean':<38}{fmean(medians.values()):7.1%}")
+
+    print("\nAll-to-all within a node, 1 MB and up, each kind of link left out (median error)")
+    by_gpu = all_to_all(read_all_to_all(measurements))
+    by_gpu["all"] = [error for errors in by_gpu.values() for error in errors]
+    for gpu, errors in by_gpu.items():
+        print(f"  {gpu:<38}{median(errors):7.1%}")
 
     print("\nAcross nodes, 16 MB and up, each source left out (rows, median error and bias)")
     by_network = across_nodes(rows)

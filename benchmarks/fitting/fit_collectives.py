@@ -67,6 +67,7 @@ class Row(NamedTuple):
 def refit(measurements: Path) -> None:
     fabric = fit(read_rows(measurements))
     stored = {
+        "direct_share": fit_direct_share(read_all_to_all(measurements), fabric),
         "links": {kind: link._asdict() for kind, link in sorted(fabric.links.items())},
         "network": fabric.network._asdict(),
     }
@@ -84,13 +85,20 @@ def read_rows(measurements: Path) -> list[Row]:
     return [row for row in inside if row.device.name != "L40S"] + across
 
 
+def read_all_to_all(measurements: Path) -> list[Row]:
+    """All but those of the faulty L40S host, and of the Grace boards that the catalogue lacks."""
+    with gzip.open(measurements / "ops" / "all_to_all.csv.gz", "rt", newline="") as file:
+        records = list(csv.DictReader(file))
+    return [_row(each) for each in records if not each["gpu"].split()[1].startswith(("L40S", "GB"))]
+
+
 def _row(record: Mapping[str, str]) -> Row:
     _, device = link_ends(get_device(record["gpu"]))  # benchmark hosts have all their lanes
     network = record.get("network", "")
     gpus, in_node = int(record["gpus"]), int(record["gpus_per_node"])
     if network:
         device = replace(device, gpus_per_node=in_node, network_gb_per_s=NETWORK_GB_PER_S[network])
-    layout = (cast(Collective, record["op"]), gpus, gpus // in_node)
+    layout = (cast(Collective, record["op"]), gpus, math.ceil(gpus / in_node))
     return Row(
         record["source"], device, *layout, int(record["bytes"]), float(record["ms"]), network
     )
@@ -108,6 +116,10 @@ def fit(rows: Sequence[Row]) -> Fabric:
 def fit_network(rows: Sequence[Row], links: Mapping[str, Link]) -> Network:
     sample = [row for row in rows if row.is_fitted]
     return Network(*_solve(lambda v: _errors(sample, Fabric(links, Network(*v))), _START_NETWORK))
+
+
+def fit_direct_share(rows: Sequence[Row], fabric: Fabric) -> float:
+    return _solve(lambda v: _errors(rows, fabric._replace(direct_share=v[0])), [1.0])[0]
 
 
 def _fit_link(kind: str, rows: Sequence[Row]) -> Link:

@@ -3,7 +3,7 @@ from statistics import fmean, median
 
 import pytest
 
-from fitting.fit_collectives import fit, read_rows
+from fitting.fit_collectives import fit, fit_direct_share, read_all_to_all, read_rows
 from optracker import get_device
 from optracker.devices import catalogue
 from optracker.prediction.timing.collectives import (
@@ -46,6 +46,18 @@ def test_across_nodes_the_slower_link_decides():
     assert ideal_ms("all_reduce", H100, 2, 2) == pytest.approx(1e3 / (0.9 * 50))
 
 
+def test_an_all_to_all_sends_each_part_to_its_gpu():
+    ethernet = replace(H100, network_gb_per_s=1.25)
+    assert ideal_ms("all_to_all", H100, 8) == pytest.approx(7 / 8 / 450 * 1e3)
+    # Each of a node's eight GPUs sends three quarters of what it holds to other nodes.
+    assert ideal_ms("all_to_all", ethernet, 32, 4) == pytest.approx(8 * 0.75e3 / (0.9 * 1.25))
+
+
+def test_a_send_has_one_link_or_one_adapter_whatever_the_size_of_its_group():
+    assert ideal_ms("send", H100, 8) == pytest.approx(1e3 / 450)
+    assert ideal_ms("send", H100, 16, 2) == pytest.approx(1e3 / (0.9 * 50))
+
+
 @pytest.mark.parametrize("collective", ["all_reduce", "all_gather"])
 def test_on_every_gpu_more_bytes_and_more_nodes_take_longer(collective):
     for device in catalogue():
@@ -81,3 +93,11 @@ def test_a_cluster_left_out_is_predicted_within_25_percent(rows):
     by_network = across_nodes(rows)
     assert len(by_network) == 11
     assert median(abs(error) for errors in by_network.values() for error in errors) <= 0.25
+
+
+def test_all_to_alls_on_a_link_left_out_are_predicted_within_12_percent(measurements):
+    from collectives import all_to_all
+
+    rows, shipped = read_all_to_all(measurements), shipped_fabric()
+    assert fit_direct_share(rows, shipped) == pytest.approx(shipped.direct_share, rel=0.03)
+    assert median(error for errors in all_to_all(rows).values() for error in errors) <= 0.12

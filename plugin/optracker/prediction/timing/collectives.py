@@ -44,17 +44,22 @@ class Network(NamedTuple):
 
 
 class Fabric(NamedTuple):
-    """The fitted coefficients of all collectives."""
+    """The fitted coefficients of all collectives.
+
+    Attributes:
+        direct_share: Of a ring's bandwidth, what messages straight to each peer reach in a node.
+    """
 
     links: Mapping[str, Link]
     network: Network
+    direct_share: float = 1.0
 
 
 @cache
 def shipped_fabric() -> Fabric:
     stored = json.loads(PATH.read_text(encoding="utf-8"))
     links = {kind: Link(**values) for kind, values in stored["links"].items()}
-    return Fabric(links, Network(**stored["network"]))
+    return Fabric(links, Network(**stored["network"]), stored["direct_share"])
 
 
 def link_kind(device: Device) -> str:
@@ -72,8 +77,15 @@ def collective_ms(
     nodes: int = 1,
     fabric: Fabric | None = None,
 ) -> float:
-    """`size_bytes` is the whole buffer, of which each GPU holds a shard or a copy."""
+    """`size_bytes` is the whole buffer, of which each GPU holds a shard or a copy.
+
+    Of an all-to-all it is what one GPU holds, and of a send the one message between neighbours.
+    """
     fabric = fabric or shipped_fabric()
+    if collective == "send":  # it takes as long as two GPUs that swap such messages
+        collective, size_bytes, gpus, nodes = "all_to_all", 2 * size_bytes, 2, min(nodes, 2)
+    if collective == "all_to_all" and nodes > 1:
+        return _all_to_all_across_us(size_bytes, device, gpus // nodes, nodes, fabric) / 1e3
     inside_us = _inside_us(collective, size_bytes, device, gpus // nodes, fabric)
     if nodes == 1:
         return inside_us / 1e3
@@ -89,6 +101,17 @@ def collective_ms(
     return (hops * network.hop_us + max(inside_us, wire_us, chunked_us)) / 1e3
 
 
+def _all_to_all_across_us(
+    size_bytes: float, device: Device, gpus_in_node: int, nodes: int, fabric: Fabric
+) -> float:
+    """Nothing is summed on the way, so every GPU's share for other nodes crosses the network."""
+    inside_us = _inside_us("all_to_all", size_bytes / nodes, device, gpus_in_node, fabric)
+    gb_per_s = fabric.network.efficiency * _network_gb_per_s(device, gpus_in_node)
+    wire_us = gpus_in_node * size_bytes * (nodes - 1) / nodes / (gb_per_s * 1e3)
+    chunked_us = math.sqrt(fabric.network.chunk_us * wire_us)
+    return fabric.network.hop_us + max(inside_us, wire_us, chunked_us)
+
+
 def _inside_us(
     collective: Collective, size_bytes: float, device: Device, gpus: int, fabric: Fabric
 ) -> float:
@@ -101,7 +124,10 @@ def _inside_us(
         gb_per_s *= (gpus - 1) / (max(device.gpus_per_node, gpus) - 1)
     elif gpus == 2:
         gb_per_s *= link.pair_factor
-    wire_us = hops * size_bytes / gpus / (gb_per_s * 1e3)
+    sent_bytes = hops * size_bytes / gpus
+    if collective == "all_to_all":  # each part goes straight to its GPU
+        hops, gb_per_s = 1, gb_per_s * fabric.direct_share
+    wire_us = sent_bytes / (gb_per_s * 1e3)
     return link.start_us + hops * link.hop_us + wire_us + math.sqrt(link.chunk_us * wire_us)
 
 
