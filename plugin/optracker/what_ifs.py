@@ -33,6 +33,13 @@ _LIGHTNING_STRATEGIES = {
     "deepspeed_stage_3": "fsdp",
     "zero3": "fsdp",
 }
+# These names also set `offload`. Lightning's third stage offloads the weights too.
+_WITH_OFFLOAD = {
+    "deepspeed_stage_1_offload": ("zero1", "optimizer"),
+    "deepspeed_stage_2_offload": ("zero2", "optimizer"),
+    "deepspeed_stage_3_offload": ("fsdp", "weights"),
+    "fsdp_cpu_offload": ("fsdp", "weights"),
+}
 
 
 MODEL_PARALLEL = ("tensor_parallel", "context_parallel", "pipeline_parallel")
@@ -45,8 +52,10 @@ def gpus_per_rank(what_ifs: Mapping[str, Any]) -> int:
 
 
 def _strategy(value: Any) -> str:
-    if "offload" in str(value).lower():
-        raise OpTrackerError("offload to the CPU is not modelled. Name the strategy without it.")
+    if (name := str(value).lower()) in _WITH_OFFLOAD:
+        return name  # `WhatIfs` takes it apart
+    if "nvme" in name:
+        raise OpTrackerError("offload to NVMe is not modelled. Name the strategy without _nvme.")
     return parsing.choice(value, _STRATEGIES, _LIGHTNING_STRATEGIES)
 
 
@@ -93,7 +102,8 @@ class WhatIfs:
         aliases=parsing.FLAGS,
     )
     optimizer: str | None = _one_of(
-        "How the optimizer updates the weights", "loop", "foreach", "fused", "8bit"
+        "How the optimizer updates the weights; 8bit and the paged ones are bitsandbytes'",
+        *("loop", "foreach", "fused", "8bit", "paged", "paged_8bit"),
     )
     quantize: str | None = _one_of("The format of the frozen linear weights", "nf4", "int8")
     fp8: str | None = _one_of("The scaling of fp8 linear layers", "tensorwise", "rowwise", "mxfp8")
@@ -123,6 +133,12 @@ class WhatIfs:
                     object.__setattr__(self, name, declaration.parse(value))
                 except OpTrackerError as error:
                     raise OpTrackerError(f'Setting "{name}": {error}') from None
+        if self.strategy in _WITH_OFFLOAD:
+            strategy, offload = _WITH_OFFLOAD[self.strategy]
+            if self.offload == "none":
+                raise OpTrackerError(f"strategy={self.strategy} contradicts offload=none.")
+            object.__setattr__(self, "strategy", strategy)
+            object.__setattr__(self, "offload", self.offload or offload)
 
     @property
     def what_ifs(self) -> dict[str, Any]:

@@ -254,7 +254,7 @@ def test_all_what_ifs_combine_and_the_rows_add_up():
         ("H100", {"quantize": "nf4"}, "frozen linear layers.*optimizer=8bit"),
         ("H100", {"gpus": 2, "tensor_parallel": 2}, 'strategy="fsdp" shards any model'),
         ("H100", {"gpus": 3, "tensor_parallel": 2}, "Set gpus to a multiple"),
-        ("H100", {"strategy": "deepspeed_stage_3_offload"}, "[Oo]ffload.*not modelled"),
+        ("H100", {"strategy": "deepspeed_stage_3_offload_nvme"}, "NVMe is not modelled"),
     ],
 )
 def test_what_the_gpu_or_the_model_cannot_have_is_refused(gpu, what_ifs, message):

@@ -1,5 +1,6 @@
 """How the weights are updated: in a loop, by foreach kernels, fused, or with 8-bit state."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import cache
@@ -14,13 +15,14 @@ from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import Action, Draft, Graph, Node, Value
 from optracker.prediction.options import Options, parse_version
 from optracker.prediction.result import Prediction
-from optracker.trace import Call, Optimizer, TensorSpec, Trace
+from optracker.trace import Call, Optimizer, RunFacts, TensorSpec, Trace
 
 # A loop over parameters frees each result of these before the next. `foreach` holds them all.
 _HELD_BY_FOREACH = ("aten::sqrt", "aten::add")
 # Reads and writes in each kernel of an unfused update, without weight decay's.
 _PASSES = {"Adam": (3, 2, 4, 2, 2, 2, 4), "AdamW": (2, 3, 2, 4, 2, 2, 2, 4), "SGD": (2, 3, 3)}
 _WITHOUT_FOREACH = ("LBFGS", "SparseAdam", "Muon", "Adafactor")
+BITSANDBYTES = ("8bit", "paged", "paged_8bit")
 _SMALLEST_IN_8_BITS = 4096  # bitsandbytes leaves the state of smaller tensors in fp32
 _8_BIT_BYTES = 1 + 4 / 256  # with a scale for each block
 
@@ -58,19 +60,24 @@ class OptimizerStyle(Feature):
     def instruction(self, value: str) -> str:
         if value == "8bit":
             return "Use bitsandbytes' 8-bit optimizer."
+        if value in BITSANDBYTES:
+            return f"Use bitsandbytes' PagedAdamW{'8bit' if '8bit' in value else '32bit'}."
         keyword = "foreach=False" if value == "loop" else f"{value}=True"
         return f"Give each optimizer {keyword}."
 
     def applies(self, move: Move, trace: Trace, step: Prediction) -> bool:
         if move.value == "8bit" and step.options.gpus == 1:  # it is there to need fewer GPUs
             return False
-        return bool(trace.facts.optimizers) and step.options.optimizer not in (move.value, "8bit")
+        is_settled = step.options.optimizer in (move.value, *BITSANDBYTES)
+        return bool(trace.facts.optimizers) and not is_settled
 
 
 def style_on_gpu(trace: Trace, has_foreach: bool) -> str | None:
     """How a GPU would run the job's optimizers. torch has `foreach` by default since 2.0."""
 
     def style(optimizer: Optimizer) -> str:
+        if ".Paged" in optimizer.name:
+            return "paged_8bit" if "8bit" in optimizer.name else "paged"
         if "8bit" in optimizer.name or optimizer.fused:
             return "fused" if optimizer.fused else "8bit"
         is_torchs = optimizer.name.startswith("torch.optim.")
@@ -124,9 +131,14 @@ def _in_list(action: Action) -> Action:
     return replace(action, works=works, dispatch="tensor")
 
 
+def algorithms(facts: RunFacts) -> set[str]:
+    """The optimizers' names, such as "AdamW", whichever library's classes they are."""
+    return {re.sub(r".*\.(Paged)?|(8|32)bit$", "", each.name) for each in facts.optimizers}
+
+
 def replace_update(graph: Graph, style: str) -> Graph:
     """The recorded update goes, and one of `style` takes its place. Clipping stays."""
-    names = {each.name.rpartition(".")[2].removesuffix("8bit") for each in graph.facts.optimizers}
+    names = algorithms(graph.facts)
     if len(names) != 1 or not names <= _PASSES.keys():
         raise OpTrackerError(
             f"optimizer={style} can be predicted for one of {', '.join(_PASSES)}, and the step has "
@@ -151,10 +163,11 @@ def replace_update(graph: Graph, style: str) -> Graph:
     states = [
         at for at in reads if values[at].role == "optimizer_state" and values[at].elements > 1
     ]
-    for at in states if style == "8bit" else ():
+    for at in states if style in BITSANDBYTES else ():
         elements = values[at].size_bytes if values[at].dtype == "uint8" else values[at].elements
         size_bytes = elements * (_8_BIT_BYTES if elements >= _SMALLEST_IN_8_BITS else 4)
-        draft.values[at] = values[at]._replace(size_bytes=size_bytes, dtype="uint8")
+        size_bytes, dtype = (4 * elements, "float32") if style == "paged" else (size_bytes, "uint8")
+        draft.values[at] = values[at]._replace(size_bytes=size_bytes, dtype=dtype)
     state_bytes = sum(draft.values[at].size_bytes * values[at].copies for at in states)
     state_share = state_bytes / sum(weight.size_bytes for weight in weights)
     passes = _PASSES[names.pop()] if states else (3,)
@@ -185,8 +198,10 @@ def _update(
 
     @cache
     def of_one(tensor: TensorSpec) -> tuple[Action, float]:
-        if style == "8bit":
-            return replace(action(update_in_8_bits(tensor, at_once)), syncs=True), 0
+        if style in BITSANDBYTES:
+            work = streaming("elementwise", tensor.numel, tensor.dtype, at_once)
+            work = work if style == "paged" else update_in_8_bits(tensor, at_once)
+            return replace(action(work), syncs=True), 0
         works = (streaming("elementwise", tensor.numel, tensor.dtype, each) for each in passes)
         return action(*works), 3 * tensor.size_bytes * has_temporaries
 
