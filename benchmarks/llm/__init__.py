@@ -1,1 +1,1 @@
-"""The published language-model runs of recipes/llm.csv, rebuilt and predicted."""
+"""The published language-model runs of recipes/, rebuilt and predicted."""

@@ -1,6 +1,7 @@
 """Errors on published language-model runs, none of which any fit has seen.
 
-PYTHONPATH=benchmarks python -m llm.accuracy MEASUREMENTS CACHE [--source NAME] [--every N] [--rows]
+PYTHONPATH=benchmarks python -m llm.accuracy MEASUREMENTS CACHE [--group NAME] [--source NAME]
+    [--match TEXT] [--every N] [--rows]
 """
 
 import argparse
@@ -8,6 +9,7 @@ import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,31 @@ from optracker import OpTrackerError, predict
 from scores import TITLES, Score, summary
 
 _SWITCHES = {"compile": False, "fp8": None, "checkpointing": "none"}  # each with its value for off
+_GROUPS = {
+    "parallel": "Tensor, context, expert, pipeline",
+    "offload": "Offload",
+    "nanotron-pipelines": "nanotron's pipelines, several nodes",
+    "bridge": "Megatron-Bridge",
+    "beside-offload": "Offload's sources, without it",
+    "paged": "Paged optimizers",
+    "node": "llm.csv, one node",
+    "nodes": "llm.csv, several nodes",
+    "nanotron-nodes": "llm.csv, nanotron's several nodes",
+}
+
+
+def group_of(run: Run) -> str:
+    if run.offloads:
+        return "offload"
+    if run.source == "nanotron" and run.nodes > 1:
+        return "nanotron-pipelines" if run.is_of_parallel_table else "nanotron-nodes"
+    if run.source == "megatron_bridge":
+        return "bridge"
+    if run.is_of_parallel_table:
+        return "parallel" if run.splits_model else "beside-offload"
+    if run.record["optimizer"].startswith("paged"):
+        return "paged"
+    return "nodes" if run.nodes > 1 else "node"
 
 
 class Outcome(NamedTuple):
@@ -30,6 +57,8 @@ class Outcome(NamedTuple):
             for score, unit in ((self.time, "ms"), (self.memory, "GiB"))
             if score
         ]
+        if self.time and not self.time.inside:
+            scores.append("outside")
         if self.fits == bool(self.run.number("oom")):
             scores.append("WRONG about running out")
         return f"{self.run}: {', '.join(scores)}"
@@ -55,7 +84,7 @@ def predict_runs(runs: Sequence[Run], cache: Path, left_out: Counter[str]) -> It
             ) / 2**30
             yield Outcome(
                 run,
-                Score.of_time(prediction, float(ms)) if ms else None,
+                Score.of_time(prediction, float(ms) / run.flushes) if ms else None,
                 Score(predicted_gib, float(gib)) if gib else None,
                 prediction.fits,
             )
@@ -76,19 +105,15 @@ def speed_ups(outcomes: Sequence[Outcome], switch: str) -> Iterator[Score]:
 
 
 def report(outcomes: Sequence[Outcome]) -> None:
-    def by_source(title: str, kind: str, chosen: Sequence[Outcome]) -> None:
-        scores = [(o.run.source, score) for o in chosen if (score := getattr(o, kind))]
-        print(summary(title, (score for _, score in scores)))
-        for source in sorted({source for source, _ in scores}):
-            print(summary(f"  {source}", (score for its, score in scores if its == source)))
-
-    across = [outcome for outcome in outcomes if outcome.run.nodes > 1]
     print(TITLES)
-    by_source("Time, one node", "time", [o for o in outcomes if o.run.nodes == 1])
-    by_source("Time, several nodes", "time", [o for o in across if o.run.source != "nanotron"])
-    nanotron = (o.time for o in across if o.run.source == "nanotron")
-    print(summary("Time, several nodes, nanotron", nanotron))
-    by_source("Memory", "memory", outcomes)
+    for (group, title), kind in product(_GROUPS.items(), ("time", "memory")):
+        chosen = (outcome for outcome in outcomes if group_of(outcome.run) == group)
+        scores = [(o.run.source, score) for o in chosen if (score := getattr(o, kind))]
+        if scores:
+            print(summary(f"{title}: {kind}", (score for _, score in scores)))
+        if len(sources := sorted({source for source, _ in scores})) > 1:
+            for source in sources:
+                print(summary(f"  {source}", (score for its, score in scores if its == source)))
     for switch in _SWITCHES:
         print(summary(f"Speed-up of {switch}", speed_ups(outcomes, switch)))
     for ran_out in (0, 1):
@@ -100,11 +125,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("measurements", type=Path)
     parser.add_argument("cache", type=Path, help="a folder for the dry runs' traces")
+    parser.add_argument("--group", action="append", choices=_GROUPS, help="only this line")
+    parser.add_argument("--match", default="", help="only runs whose printed row has this text")
     parser.add_argument("--source", action="append", help="only this source")
     parser.add_argument("--every", type=int, default=1, help="only every Nth run")
     parser.add_argument("--rows", action="store_true", help="print each run")
     args = parser.parse_args()
     runs = [r for r in read_runs(args.measurements) if r.source in (args.source or [r.source])]
+    runs = [r for r in runs if group_of(r) in (args.group or _GROUPS) and args.match in str(r)]
     left_out = Counter(filter(None, (run.left_out_for for run in runs)))
     gc.freeze()  # or every collection walks all of torch
     outcomes = []

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+_QUERY_RANK, _KEY_RANK, _PLAIN_DIM, _ROTARY_DIM = 1536, 512, 128, 64  # of DeepSeek's attention
+_WINDOW = 128  # of every second block of gpt-oss
+
 
 class Shape(NamedTuple):
     arch: str
@@ -22,6 +25,12 @@ class Shape(NamedTuple):
     vocab: int
     tied: bool
     seq: int
+    head_dim: int = 0
+    experts: int = 0
+    top_k: int = 0
+    expert_intermediate: int = 0
+    shared_intermediate: int = 0
+    dense_layers: int = 0
 
 
 class Style(NamedTuple):
@@ -29,7 +38,9 @@ class Style(NamedTuple):
     Attributes:
         norm, rotary: "fused" is one kernel. "fp32" converts to fp32 and back, and "plain" does not.
         loss: "fp32" or "bf16" logits, "fused", or the head and fp32 loss in "8 chunks", or the head
-            and bf16 loss in "chunks of 128" tokens.
+            and bf16 loss in "chunks of 128" tokens. "in place" is Megatron's, on fp32 logits.
+        merges: Whether q, k and v are one layer, and gate and up another.
+        fuses_gate: Whether the merged gate's activation and product are one kernel.
         repeats_kv: Whether keys and values are copied for each query head before attention.
         document: The tokens that attention looks back over, if samples are packed under a mask.
     """
@@ -41,8 +52,8 @@ class Style(NamedTuple):
     repeats_kv: bool = False
     document: int = 0
     dropout: float = 0.0
-    experts: int = 0
-    top_k: int = 0
+    merges: bool = False
+    fuses_gate: bool = False
     lora_rank: int = 0
     lora_targets: str = ""
     lora_dropout: float = 0.0
@@ -78,10 +89,10 @@ class _RMSNorm(nn.Module):
         ) * self.weight
 
 
-def _norm(shape: Shape, style: Style) -> nn.Module:
+def _norm(shape: Shape, style: Style, width: int = 0) -> nn.Module:
     if style.norm == "fused":
-        return nn.LayerNorm(shape.hidden, bias=shape.arch == "gpt")
-    return _RMSNorm(shape.hidden)
+        return nn.LayerNorm(width or shape.hidden, bias=shape.arch == "gpt")
+    return _RMSNorm(width or shape.hidden)
 
 
 def _rotate(x: Tensor, angles: Tensor, how: str) -> Tensor:
@@ -93,26 +104,37 @@ def _rotate(x: Tensor, angles: Tensor, how: str) -> Tensor:
     return x * angles + torch.cat([-second, first], -1) * angles
 
 
+def _head_dim(shape: Shape) -> int:
+    return shape.head_dim or shape.hidden // shape.heads
+
+
 class _Attention(nn.Module):
     def __init__(self, shape: Shape, style: Style) -> None:
         super().__init__()
-        self.style, self.head_dim = style, shape.hidden // shape.heads
-        self.widths = [shape.hidden, *[shape.kv_heads * self.head_dim] * 2]
+        self.style, self.head_dim = style, _head_dim(shape)
+        self.widths = [heads * self.head_dim for heads in (shape.heads, *[shape.kv_heads] * 2)]
         together = {"q k v": sum(self.widths)}
         apart = dict(zip("qkv", self.widths, strict=True))
+        is_merged = shape.arch == "gpt" or style.merges
         self.inputs = nn.ModuleDict(
             {
                 name.replace(" ", ""): _linear(name, shape.hidden, width, shape, style)
-                for name, width in (together if shape.arch == "gpt" else apart).items()
+                for name, width in (together if is_merged else apart).items()
             }
         )
-        self.o = _linear("o", shape.hidden, shape.hidden, shape, style)
+        self.o = _linear("o", self.widths[0], shape.hidden, shape, style)
+        has_norms = shape.arch == "qwen3_moe"
+        self.q_norm, self.k_norm = (
+            _norm(shape, style, self.head_dim) if has_norms else None for _ in "qk"
+        )
 
     def forward(self, x: Tensor, angles: Tensor | None) -> Any:
         parts = [layer(x) for layer in self.inputs.values()]
         if len(parts) == 1:
             parts = parts[0].split(self.widths, -1)
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in parts)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
         if angles is not None:
             q, k = (_rotate(part, angles, self.style.rotary) for part in (q, k))
         if self.style.repeats_kv and (groups := q.shape[2] // k.shape[2]) > 1:
@@ -124,21 +146,82 @@ class _Attention(nn.Module):
         mixed = functional.scaled_dot_product_attention(
             q, k, v, is_causal=True, enable_gqa=q.shape != k.shape
         )
-        return self.o(mixed.transpose(1, 2).reshape(x.shape))
+        return self.o(mixed.transpose(1, 2).reshape(*x.shape[:2], -1))
+
+
+class _LatentAttention(nn.Module):
+    """DeepSeek's: queries, keys and values are expanded from two narrow layers."""
+
+    def __init__(self, shape: Shape, style: Style) -> None:
+        super().__init__()
+        self.heads, self.rotary = shape.heads, style.rotary
+        self.q_down = nn.Linear(shape.hidden, _QUERY_RANK, bias=False)
+        self.kv_down = nn.Linear(shape.hidden, _KEY_RANK + _ROTARY_DIM, bias=False)
+        self.q_norm, self.kv_norm = (_norm(shape, style, n) for n in (_QUERY_RANK, _KEY_RANK))
+        self.q_up = nn.Linear(_QUERY_RANK, shape.heads * (_PLAIN_DIM + _ROTARY_DIM), bias=False)
+        self.kv_up = nn.Linear(_KEY_RANK, shape.heads * 2 * _PLAIN_DIM, bias=False)
+        self.o = nn.Linear(shape.heads * _PLAIN_DIM, shape.hidden, bias=False)
+
+    def forward(self, x: Tensor, angles: Tensor) -> Any:
+        q = self.q_up(self.q_norm(self.q_down(x))).unflatten(-1, (self.heads, -1))
+        latent, shared = self.kv_down(x).split([_KEY_RANK, _ROTARY_DIM], -1)
+        k, v = self.kv_up(self.kv_norm(latent)).unflatten(-1, (self.heads, -1)).chunk(2, -1)
+        plain, turned = q.split([_PLAIN_DIM, _ROTARY_DIM], -1)
+        q = torch.cat([plain, _rotate(turned, angles, self.rotary)], -1)
+        shared = _rotate(shared.unsqueeze(2), angles, self.rotary)
+        k = torch.cat([k, shared.expand(-1, -1, self.heads, -1)], -1)
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.o(mixed.transpose(1, 2).flatten(2))
+
+
+def _gated(both: Tensor, style: Style) -> Tensor:
+    if style.fuses_gate:
+        return functional.glu(both)
+    gate, up = both.chunk(2, -1)
+    return functional.silu(gate) * up
 
 
 class _MLP(nn.Module):
-    def __init__(self, shape: Shape, style: Style) -> None:
+    def __init__(self, shape: Shape, style: Style, width: int) -> None:
         super().__init__()
-        sizes = (shape.hidden, shape.intermediate)
-        self.gate = None if shape.arch == "gpt" else _linear("gate", *sizes, shape, style)
-        self.up = _linear("up", *sizes, shape, style)
+        self.style, sizes = style, (shape.hidden, width)
+        is_apart = shape.arch != "gpt" and not style.merges
+        self.gate = _linear("gate", *sizes, shape, style) if is_apart else None
+        self.up = _linear("up", shape.hidden, width * (1 + style.merges), shape, style)
         self.down = _linear("down", *reversed(sizes), shape, style)
 
     def forward(self, x: Tensor) -> Any:
+        if self.style.merges:
+            return self.down(_gated(self.up(x), self.style))
         if self.gate is None:
             return self.down(functional.gelu(self.up(x)))
         return self.down(functional.silu(self.gate(x)) * self.up(x))
+
+
+class _GroupedExperts(nn.Module):
+    """The tokens are sorted by expert, and each layer of all experts is one grouped matmul."""
+
+    def __init__(self, shape: Shape, style: Style) -> None:
+        super().__init__()
+        self.style, self.top_k, width = style, shape.top_k, shape.expert_intermediate
+        self.router = nn.Linear(shape.hidden, shape.experts, bias=False)
+        self.up = nn.Parameter(torch.empty(shape.experts, 2 * width, shape.hidden))
+        self.down = nn.Parameter(torch.empty(shape.experts, shape.hidden, width))
+        shared = shape.shared_intermediate
+        self.shared = _MLP(shape, style, shared) if shared else None
+
+    def forward(self, x: Tensor) -> Any:
+        tokens, experts = x.flatten(0, 1), len(self.up)
+        weights, chosen = self.router(tokens).softmax(-1).topk(self.top_k)
+        in_order, order = chosen.flatten().sort()
+        ends = torch.histc(in_order.float(), experts, 0, experts - 1).cumsum(0, dtype=torch.int32)
+        rows = order // self.top_k
+        both = torch._grouped_mm(tokens.index_select(0, rows), self.up.mT, ends)
+        inner = _gated(both, self.style) * weights.flatten().index_select(0, order)[:, None]
+        results = torch._grouped_mm(inner, self.down.mT, ends)
+        total = torch.zeros_like(tokens).index_add_(0, rows, results).view_as(x)
+        return total if self.shared is None else total + self.shared(x)
 
 
 class _Experts(nn.Module):
@@ -146,9 +229,11 @@ class _Experts(nn.Module):
 
     def __init__(self, shape: Shape, style: Style) -> None:
         super().__init__()
-        self.top_k = style.top_k
-        self.router = nn.Linear(shape.hidden, style.experts, bias=False)
-        self.experts = nn.ModuleDict({f"e{n}": _MLP(shape, style) for n in range(style.experts)})
+        self.top_k = shape.top_k
+        self.router = nn.Linear(shape.hidden, shape.experts, bias=False)
+        self.experts = nn.ModuleDict(
+            {f"e{n}": _MLP(shape, style, shape.intermediate) for n in range(shape.experts)}
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
@@ -161,11 +246,17 @@ class _Experts(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(self, shape: Shape, style: Style) -> None:
+    def __init__(self, shape: Shape, style: Style, number: int) -> None:
         super().__init__()
-        self.attention_norm, self.attention = _norm(shape, style), _Attention(shape, style)
+        if shape.arch == "gpt_oss" and number % 2 == 0:  # as many scores as under the window
+            style = style._replace(document=2 * _WINDOW)
+        attention = _LatentAttention if shape.arch == "deepseek" else _Attention
+        self.attention_norm, self.attention = _norm(shape, style), attention(shape, style)
         self.mlp_norm = _norm(shape, style)
-        self.mlp = (_Experts if style.experts else _MLP)(shape, style)
+        if shape.experts and number >= shape.dense_layers:
+            self.mlp = (_GroupedExperts if shape.expert_intermediate else _Experts)(shape, style)
+        else:
+            self.mlp = _MLP(shape, style, shape.intermediate)
         self.dropout = nn.Dropout(style.dropout) if style.dropout else nn.Identity()
 
     def forward(self, x: Tensor, angles: Tensor | None) -> Any:
@@ -186,6 +277,21 @@ class _FusedCrossEntropy(torch.autograd.Function):
         return context.saved_tensors[0].detach().mul_(gradient[..., None])
 
 
+class _InPlaceCrossEntropy(torch.autograd.Function):
+    """Like Megatron's and nanotron's, it turns one copy of the logits into their gradient."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor) -> Tensor:
+        scores = (logits - logits.amax(-1, keepdim=True)).exp_()
+        total = scores.sum(-1, keepdim=True)
+        context.save_for_backward(scores.div_(total))
+        return total.squeeze(-1).log()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        return _FusedCrossEntropy.backward(context, gradient)
+
+
 class _Loss(nn.Module):
     def __init__(self, kind: str) -> None:
         super().__init__()
@@ -194,6 +300,8 @@ class _Loss(nn.Module):
     def forward(self, logits: Tensor, targets: Tensor) -> Any:
         if self.kind == "fused":
             return _FusedCrossEntropy.apply(logits).mean()
+        if self.kind == "in place":
+            return _InPlaceCrossEntropy.apply(logits.float()).mean()
         if self.kind in ("fp32", "8 chunks"):
             logits = logits.float()
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
@@ -206,9 +314,10 @@ class Decoder(pl.LightningModule):
         self.embedding = nn.Embedding(shape.vocab, shape.hidden)
         is_gpt = shape.arch == "gpt"
         self.positions = nn.Embedding(shape.seq, shape.hidden) if is_gpt else None
-        angles = None if is_gpt else torch.ones(shape.seq, 1, shape.hidden // shape.heads)
+        turned = _ROTARY_DIM if shape.arch == "deepseek" else _head_dim(shape)
+        angles = None if is_gpt else torch.ones(shape.seq, 1, turned)
         self.register_buffer("angles", angles)
-        self.blocks = nn.ModuleList(_Block(shape, style) for _ in range(shape.layers))
+        self.blocks = nn.ModuleList(_Block(shape, style, n) for n in range(shape.layers))
         self.norm, self.loss = _norm(shape, style), _Loss(style.loss)
         self.head = _linear("head", shape.hidden, shape.vocab, shape, style)
         if shape.tied:
