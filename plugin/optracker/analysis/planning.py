@@ -27,7 +27,7 @@ from optracker.errors import OpTrackerError
 from optracker.prediction.run_length import RunLength
 from optracker.settings import SETTINGS, Settings, group
 from optracker.trace import Trace
-from optracker.what_ifs import WHAT_IFS, WhatIfs
+from optracker.what_ifs import WHAT_IFS, WhatIfs, gpus_per_rank
 
 DEFAULT_COUNTS = (1, 2, 4, 8)
 _LARGER_COUNTS = (16, 32, 64, 128, 256, 512)
@@ -218,13 +218,13 @@ def _counts(
 ) -> list[int]:
     """The usual ones and the job's own, each rounded up to what can be rented."""
     if not settings.split_batch and mixing(trace):
-        own = Recipe.of_job(trace).tensor_parallel
-        ranks = max((trace.facts.world_size or 1) // own, 1)
-        return [ranks * given.get("tensor_parallel", own)]
+        job = Recipe.of_job(trace)
+        return [job.ranks(trace.facts.world_size or 1) * gpus_per_rank({**job._asdict(), **given})]
     counts = {*DEFAULT_COUNTS, trace.facts.world_size or 1}
     if named := instance_of(device):
         counts = {named.gpus}
-    sharing = given.get("tensor_parallel", 1)
+    whole = {**given, "context_parallel": 1}  # the experts may be shared within a sequence
+    sharing = math.lcm(gpus_per_rank(given), gpus_per_rank(whole) * given.get("expert_parallel", 1))
     paid = {
         rented.gpus if (rented := rent(device, count, cloud=settings.cloud)) else count
         for count in counts

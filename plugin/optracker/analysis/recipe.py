@@ -6,7 +6,9 @@ from optracker.prediction.features import FEATURES
 from optracker.prediction.options import Options
 from optracker.prediction.resolving import resolve_options
 from optracker.trace import Trace
+from optracker.what_ifs import MODEL_PARALLEL
 
+DEGREES = (*MODEL_PARALLEL, "expert_parallel")
 MOVES = {(name, move.value): move for name in FEATURES for move in FEATURES[name].moves}
 
 
@@ -45,10 +47,10 @@ class Recipe(NamedTuple):
         changes = self.changes(job)
         changes.pop("accumulation", None)
         changes.pop("sequence_parallel", None)
-        if gpus == self.tensor_parallel:
+        if self.replicas(gpus) == 1:
             changes.pop("strategy", None)
-        if self.tensor_parallel == 1:
-            changes.pop("tensor_parallel", None)
+        for name in (name for name in DEGREES if getattr(self, name) == 1):
+            changes.pop(name, None)
         return sum(MOVES[each].effort if each in MOVES else 1 for each in changes.items())
 
     def global_batch(self, gpus: int) -> int:
@@ -61,16 +63,19 @@ class Recipe(NamedTuple):
     def ranks(self, gpus: int) -> int:
         return max(gpus // self.gpus_per_rank, 1)
 
+    def replicas(self, gpus: int) -> int:
+        return self.ranks(gpus) * self.context_parallel
+
 
 def described(recipe: Recipe, job: Recipe, gpus: int, sized: bool) -> list[str]:
     """What differs from the job, and the strategy. `sized`: the batch size is known."""
     changes, words = recipe.changes(job), []
-    if gpus > recipe.tensor_parallel:
+    if recipe.replicas(gpus) > 1:
         words.append(FEATURES["strategy"].label(recipe.strategy))
-    if recipe.tensor_parallel > 1:
-        words.append(FEATURES["tensor_parallel"].label(recipe.tensor_parallel))
+    degrees = ((name, getattr(recipe, name)) for name in DEGREES)
+    words += [FEATURES[name].label(degree) for name, degree in degrees if degree > 1]
     if changes.keys() & {"batch_size", "accumulation"}:
         cycle = f" x {recipe.accumulation}" if recipe.accumulation > 1 or not sized else ""
         words.append(f"batch {recipe.batch_size if sized else 'as traced'}{cycle}")
-    others = ("checkpointing", "compile", "optimizer")
+    others = ("checkpointing", "fused_kernels", "compile", "optimizer", "offload")
     return words + [FEATURES[name].label(changes[name]) for name in others if name in changes]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from optracker.analysis import units
 from optracker.analysis.mixing import mixing
 from optracker.analysis.planning import Plan, search
+from optracker.analysis.recipe import DEGREES
 from optracker.analysis.rows import Row
 from optracker.analysis.search.space import COMMON
 from optracker.analysis.search.walk import Progress
@@ -16,7 +17,7 @@ from optracker.analysis.verdict import WORTHWHILE_GAIN, memory_need
 from optracker.errors import OpTrackerError
 from optracker.prediction.features import moves_for
 
-_BY_COUNT = {"nodes", "batch_size", "accumulation", "tensor_parallel"}
+_BY_COUNT = {"nodes", "batch_size", "accumulation", *DEGREES}
 
 
 class Saving(NamedTuple):

@@ -1,35 +1,47 @@
 """What the predictions so far prove about a recipe that has not been predicted.
 
 Less checkpointing is never slower, and it and a larger batch never need less memory. Compiling
-and a fused optimizer are never slower, nor need more memory. A smaller batch saves no launches
-and no communication, but its kernels may be faster per sample: it may stay in the cache, or have
-fewer pairs of samples. So the kernels of each batch size are timed, on one GPU.
+and a fused optimizer are never slower. They and fused kernels never need more memory. A smaller
+batch saves no launches and no communication, but its kernels may be faster per sample: it may stay
+in the cache, or have fewer pairs of samples. So the kernels of each batch size are timed, on one
+GPU. Offload and more parallelism make no kernel much faster.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from optracker.analysis.recipe import Recipe
-from optracker.analysis.search.space import COMPILED, RECOMPUTED
+from optracker.analysis.recipe import DEGREES, Recipe
+from optracker.analysis.search.space import COMPILED, FUSED, RECOMPUTED
 from optracker.prediction import Prediction
 from optracker.prediction.memory import Memory
 
 # Sharding adds copies and takes the casts of weights away. This much holds with it and without.
 _SURE = 0.9
 
+ALONE: dict[str, Any] = {
+    **dict.fromkeys((*DEGREES, "accumulation"), 1),
+    "strategy": "ddp",
+    "offload": "none",
+}
+
 
 class Shards(NamedTuple):
-    """Into how many parts each is split, at most."""
+    """Into how many parts each is split, at most. Offload leaves nothing on the GPU."""
 
-    weights: int
-    gradients: int
-    optimizer: int
+    weights: float
+    gradients: float
+    optimizer: float
 
     @classmethod
     def of(cls, recipe: Recipe, gpus: int) -> "Shards":
         stage = {"ddp": 0, "zero1": 1, "zero2": 2}.get(recipe.strategy, 3)
-        return cls(*(gpus if stage >= least else recipe.tensor_parallel for least in (3, 2, 1)))
+        split = recipe.tensor_parallel * recipe.pipeline_parallel * recipe.expert_parallel
+        shards = cls(*(gpus if stage >= least else split for least in (3, 2, 1)))
+        if recipe.offload == "none":
+            return shards
+        return cls(math.inf if recipe.offload == "weights" else shards.weights, math.inf, math.inf)
 
 
 def _line(recipe: Recipe, gpus: int) -> Hashable:
@@ -45,13 +57,19 @@ def _as_tuned(first: Recipe, second: Recipe) -> bool:
 
 def _no_slower(first: Recipe, second: Recipe) -> bool:
     recomputes_less = RECOMPUTED[first.checkpointing] <= RECOMPUTED[second.checkpointing]
-    return recomputes_less and _as_tuned(first, second)
+    is_alike = first.fused_kernels == second.fused_kernels
+    return recomputes_less and is_alike and _as_tuned(first, second)
 
 
 def alone(recipe: Recipe) -> Recipe:
     """The recipe cut down to one batch on one GPU. CUDA graphs go, as they change no kernel."""
     compiled = min(recipe.compile, True, key=COMPILED.__getitem__)
-    return recipe._replace(compile=compiled, tensor_parallel=1, accumulation=1, strategy="ddp")
+    return recipe._replace(compile=compiled, **ALONE)
+
+
+def _fewer_launches(recipe: Recipe) -> int:
+    """A stage launches only its own blocks, and a loop over the experts only the GPU's own."""
+    return recipe.pipeline_parallel * recipe.expert_parallel
 
 
 class _Alone(NamedTuple):
@@ -100,14 +118,15 @@ class TimeBound:
 
     def least(self, recipe: Recipe, gpus: int) -> Least:
         step_ms, host_ms, probe, shards = 0.0, 0.0, alone(recipe), Shards.of(recipe, gpus)
-        batches = recipe.accumulation / recipe.tensor_parallel
+        batches = recipe.accumulation / recipe.gpus_per_rank
+        is_split = max(recipe.tensor_parallel, recipe.expert_parallel) > 1
         for other, one in self._alone[recipe.batch_size].items():
             if _no_slower(other, probe):
-                share = _SURE if recipe.tensor_parallel > 1 else one.kept if max(shards) > 1 else 1
+                share = _SURE if is_split else one.kept if max(shards) > 1 else 1
                 update_ms = one.update_ms / shards.optimizer
                 step_ms = max(step_ms, one.passes_ms * batches * share + update_ms)
                 if recipe.compile != "reduce-overhead":
-                    host_ms = max(host_ms, one.host_ms * share)
+                    host_ms = max(host_ms, one.host_ms * share / _fewer_launches(recipe))
         for timed in self._lines[_line(recipe, gpus)]:
             if timed.recipe.batch_size >= recipe.batch_size and _no_slower(timed.recipe, recipe):
                 step_ms = max(step_ms, timed.step_ms * self._split(timed.probe, recipe.batch_size))
@@ -138,7 +157,7 @@ class MemoryBound:
         if recipe.compile == "reduce-overhead":  # whose graphs keep a pool of their own
             return
         self._lines[_line(recipe, gpus)].append((recipe, memory))
-        if recipe.tensor_parallel == 1:
+        if recipe.gpus_per_rank == recipe.expert_parallel == 1 and recipe.offload == "none":
             alike = recipe._replace(strategy="", accumulation=1)
             known_bytes = self._activations.get(alike, memory.activations_bytes)
             self._activations[alike] = min(known_bytes, memory.activations_bytes)
@@ -152,7 +171,7 @@ class MemoryBound:
         weights, gradients, optimizer = (size / parts for size, parts in shards)
         known = self._activations.items()
         activations = max((size * self._share(other, recipe) for other, size in known), default=0.0)
-        activations *= _SURE / recipe.tensor_parallel
+        activations *= _SURE / recipe.gpus_per_rank
         # Only accumulation keeps the gradients beside the activations.
         passing = (
             gradients + activations if recipe.accumulation > 1 else max(gradients, activations)
@@ -171,6 +190,7 @@ class MemoryBound:
     def _share(self, known: Recipe, recipe: Recipe) -> float:
         """The part of the `known` recipe's activations that the other has at least."""
         is_frugal = RECOMPUTED[known.checkpointing] >= RECOMPUTED[recipe.checkpointing]
+        is_frugal &= FUSED[known.fused_kernels] >= FUSED[recipe.fused_kernels]
         if is_frugal and _as_tuned(known, recipe):
             return min(recipe.batch_size / known.batch_size, 1.0) ** self._batch_power
         return 0.0

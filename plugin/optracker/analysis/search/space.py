@@ -1,16 +1,18 @@
 """The recipes that a search may try. None of them changes the step's arithmetic."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 from optracker.analysis.edits.support import as_run, obstacles
-from optracker.analysis.recipe import MOVES, Recipe
+from optracker.analysis.recipe import DEGREES, MOVES, Recipe
 from optracker.devices import Device
 from optracker.prediction.features import FEATURES
+from optracker.prediction.options import Options
 from optracker.prediction.resolving import resolve_options
 from optracker.trace import Trace
+from optracker.what_ifs import gpus_per_rank
 
 Alternatives = Mapping[str, Sequence[Any]]
 
@@ -25,10 +27,16 @@ def _searched(*depths: str) -> Alternatives:
 
 COMMON, EVERYTHING = _searched("common"), _searched("common", "thorough")
 
+STEPWISE = ("fused_kernels", "expert_parallel", "context_parallel", "pipeline_parallel", "offload")
+"""These would multiply the recipes by a thousand, so a search changes one of them at a time."""
+
+FUSED = {False: 0, "loss": 1, True: 2}
 RECOMPUTED = {"none": 0, "selective": 1, "full": 2}
 COMPILED = {False: 0, "blocks": 1, True: 2, "reduce-overhead": 3}
 
 _CONSTRAINING = ("gpus", "nodes", "precision", "quantize", "sequence_parallel")
+_STEPWISE_DEGREES = ("expert_parallel", "context_parallel", "pipeline_parallel")
+_FOLLOWING = ("checkpointing", "strategy")  # what freed memory may let a job do without
 _MOST_DIVISOR = 4096
 _BATCH_SPACING = 1.5  # the least ratio between two batch sizes that are tried
 
@@ -68,41 +76,108 @@ class Space:
         self._knows_memory &= trace.facts.graphed_reserved_bytes is None
         self._values = {
             name: list(dict.fromkeys([getattr(job, name), *alternatives.get(name, ())]))
-            for name in EVERYTHING
+            for name in dict.fromkeys([*EVERYTHING, *STEPWISE])
         }
         for name in self._values:
             own = MOVES.get((name, getattr(job, name)))
             if (own and own.changes_arithmetic) or not FEATURES[name].can_change(trace):
                 self._values[name] = [getattr(job, name)]
+        for name in ("context_parallel", "pipeline_parallel") if keeps_batch else ():
+            self._values[name] = [getattr(job, name)]
 
     def recipes(self, choice: Choice, resize: bool = True) -> list[Recipe]:
-        """The recipes that agree with the choice's what-ifs.
+        """The recipes that agree with the choice, with the job's own values of `STEPWISE`.
 
         Args:
             resize: Whether the batch may change, so as to keep the global batch.
         """
+        values = self._open(choice)
+        own = values | {name: values[name][:1] for name in STEPWISE}
+        unmet = self._combined(choice, own, resize) or self._combined(
+            choice, own | {name: [min(values[name])] for name in _STEPWISE_DEGREES}, resize
+        )
+        fewest = min(unmet.values(), default=0)
+        return [recipe for recipe, count in unmet.items() if count == fewest]
+
+    def steps(self, choice: Choice, start: Recipe, resize: bool) -> list[Recipe]:
+        """The recipes with one of `STEPWISE` changed, and what that may allow or call for."""
+        values = self._open(choice)
+        near = self._near(values, start)
+        changed = (
+            near | {name: [value]}
+            for name in STEPWISE
+            for value in values[name]
+            if value != getattr(start, name)
+        )
+        return self._no_harder(choice, changed, start, resize)
+
+    def frugal(self, choice: Choice, start: Recipe, resize: bool) -> list[Recipe]:
+        """Recipes that take several of `STEPWISE` as far as they go. `start` does not fit."""
+        values, gpus = self._open(choice), choice.what_if["gpus"]
+        fused = max(values["fused_kernels"], key=FUSED.__getitem__)
+        near = self._near(values, start) | {"fused_kernels": [fused], "offload": values["offload"]}
+        splits = [
+            {name: [max((n for n in values[name] if gpus % n == 0), default=1)]}
+            for name in ("context_parallel", "pipeline_parallel")
+        ]
+        found = self._no_harder(choice, (near | split for split in ({}, *splits)), start, resize)
+        least_size = min((recipe.batch_size for recipe in found), default=1)
+        return [recipe for recipe in found if recipe.batch_size == least_size]
+
+    def _open(self, choice: Choice) -> dict[str, Sequence[Any]]:
+        """The values of each what-if that the choice leaves to be tried, the job's own first."""
         given, linked = choice.what_if, choice.device.interconnect != "pcie"
-        values = {name: [given[name]] if name in given else v for name, v in self._values.items()}
+        values: dict[str, Sequence[Any]] = dict(self._values)
         gpus, nodes = given["gpus"], given["nodes"]
-        if "tensor_parallel" not in given:
-            sizes = (n for n in values["tensor_parallel"] if gpus % (nodes * n) == 0 and linked)
-            values["tensor_parallel"] = sorted({1, *sizes})
-            if self._keeps_batch:
-                values["tensor_parallel"] = self._keeping_ranks(values["tensor_parallel"], gpus)
-        found = []
+        sizes = (n for n in values["tensor_parallel"] if gpus % (nodes * n) == 0 and linked)
+        values["tensor_parallel"] = sorted({1, *sizes})
+        if self._keeps_batch:
+            values["tensor_parallel"] = self._keeping_ranks(values["tensor_parallel"], gpus)
+        for name in _STEPWISE_DEGREES:
+            values[name] = [n for n in dict.fromkeys([*values[name], 1]) if gpus % n == 0]
+        return {name: [given[name]] if name in given else each for name, each in values.items()}
+
+    def _near(self, values: Alternatives, start: Recipe) -> dict[str, Sequence[Any]]:
+        near: dict[str, Sequence[Any]] = {name: [getattr(start, name)] for name in values}
+        for name in values.keys() - STEPWISE:
+            others = [getattr(self.job, name), *(COMMON[name] if name in _FOLLOWING else ())]
+            near[name] = list(
+                dict.fromkeys([*near[name], *(v for v in others if v in values[name])])
+            )
+        return near
+
+    def _no_harder(
+        self, choice: Choice, spaces: Iterable[Alternatives], start: Recipe, resize: bool
+    ) -> list[Recipe]:
+        """The recipes of these spaces that have no more obstacles than `start`."""
+        most = len(obstacles(self._trace, start, self._base(choice), choice.device))
+        unmet = (self._combined(choice, values, resize) for values in spaces)
+        return [recipe for each in unmet for recipe, count in each.items() if count <= most]
+
+    def _combined(self, choice: Choice, values: Alternatives, resize: bool) -> dict[Recipe, int]:
+        """Every combination that the GPUs can hold, with its number of obstacles."""
+        given, found = choice.what_if, []
+        gpus, nodes = given["gpus"], given["nodes"]
         for combination in product(*values.values()):
             chosen = dict(zip(values, combination, strict=True))
-            ranks = max(gpus // chosen["tensor_parallel"], 1)
-            if ranks == 1 and "strategy" not in given:
+            ranks, rest = divmod(gpus, gpus_per_rank(chosen))
+            replicas = ranks * chosen["context_parallel"]
+            is_ours = any(chosen[name] > 1 and name not in given for name in DEGREES)
+            if is_ours and (rest or replicas % chosen["expert_parallel"]):
+                continue
+            if replicas <= 1 and "strategy" not in given and chosen["offload"] == "none":
                 chosen["strategy"] = "ddp"
-            for size, count in self._batches(given, ranks, resize):
-                found.append(Recipe(**chosen, batch_size=size, accumulation=count))
-        base = resolve_options(self._trace, **{name: given.get(name) for name in _CONSTRAINING})
+            for size, count in self._batches(given, max(ranks, 1), resize):
+                if count >= chosen["pipeline_parallel"] or "pipeline_parallel" in given:
+                    found.append(Recipe(**chosen, batch_size=size, accumulation=count))
+        base = self._base(choice)
         found = list(dict.fromkeys(as_run(self._trace, recipe, base) for recipe in found))
         found = [r for r in found if r.strategy != "hsdp" or 1 < nodes < gpus] or found
-        unmet = {r: obstacles(self._trace, r, base, choice.device) for r in found}
-        fewest = min(map(len, unmet.values()))
-        return [recipe for recipe in found if len(unmet[recipe]) == fewest]
+        return {r: len(obstacles(self._trace, r, base, choice.device)) for r in found}
+
+    def _base(self, choice: Choice) -> Options:
+        given = choice.what_if
+        return resolve_options(self._trace, **{name: given.get(name) for name in _CONSTRAINING})
 
     def is_refinement(self, recipe: Recipe) -> bool:
         """True for a secondary recipe, which is skipped for a GPU that is already beaten."""
@@ -110,6 +185,7 @@ class Space:
         return (
             (not recipe.compile and any(values["compile"]))
             or recipe.compile == "reduce-overhead"
+            or any(getattr(recipe, name) != getattr(job, name) for name in STEPWISE)
             or recipe.optimizer != values["optimizer"][-1]
             or recipe.tensor_parallel not in (1, job.tensor_parallel)
             or recipe.checkpointing not in (job.checkpointing, *COMMON["checkpointing"])

@@ -3,18 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 from optracker.analysis import units
-from optracker.analysis.mixing import batch_power
 from optracker.analysis.recipe import Recipe
-from optracker.analysis.search.bounds import Least, MemoryBound, Shards, TimeBound, alone
-from optracker.analysis.search.space import COMPILED, RECOMPUTED, Choice, Space
+from optracker.analysis.search.bounds import ALONE, Least, Shards, alone
+from optracker.analysis.search.cell import Cell, Fitting, Trial, cells_of, given_of
+from optracker.analysis.search.space import COMPILED, FUSED, RECOMPUTED, Choice, Space
 from optracker.errors import OpTrackerError
 from optracker.prediction import Prediction, predict
-from optracker.prediction.timing.hardware import attention_backends
 from optracker.trace import Trace
 from optracker.trace.collector import collector_paused
 
@@ -28,52 +26,6 @@ TIGHT_PENALTY = 1.06
 """A recipe that fits with under 10% to spare counts as this much slower."""
 
 _TIGHT_EFFORT = 3
-
-
-class Trial(NamedTuple):
-    recipe: Recipe
-    what_if: dict[str, Any]
-    prediction: Prediction
-
-
-class _Fitting(NamedTuple):
-    """A recipe that fits. Its times are per sample, and include the penalty of a tight fit."""
-
-    effort: int
-    fed_ms: float
-    run_ms: float
-    trial: Trial
-
-
-@dataclass(eq=False)
-class _Cell:
-    """The search for one choice. It shares its bounds, and what was refused, with its kin.
-
-    Attributes:
-        put_off: The recipes that had no chance so far, each with the least that its step takes.
-    """
-
-    choice: Choice
-    time: TimeBound
-    memory: MemoryBound
-    refused: dict[tuple[str, Any], bool]
-    outcome: Trial | OpTrackerError | None = None
-    recipes: list[Recipe] = field(default_factory=list)
-    put_off: dict[Recipe, Least] = field(default_factory=dict)
-    fitting: list[_Fitting] = field(default_factory=list)
-    leader: _Fitting | None = None
-    most_fed_ms: float = math.inf  # per sample: the final recipe will be no slower
-    most_run_ms: float = math.inf
-
-    def add(self, found: _Fitting, margin: float) -> None:
-        """A slow loader hides what a recipe gains, so the margin holds with it and without it."""
-        self.fitting.append(found)
-        self.most_run_ms = min(self.most_run_ms, found.run_ms * (1 + margin))
-        close = [each for each in self.fitting if each.run_ms <= self.most_run_ms]
-        self.most_fed_ms = min(each.fed_ms for each in close) * (1 + margin)
-        close = [each for each in close if each.fed_ms <= self.most_fed_ms]
-        self.leader = min(close, key=lambda each: (each.effort, each.fed_ms))
-        self.outcome = self.leader.trial
 
 
 @collector_paused()
@@ -94,46 +46,25 @@ def best_recipes(
         refine_beaten: Whether a choice that another is sure to beat in both time and cost gets
             more than the common recipes. No other choice's recipe depends on it.
     """
-    walk, cells = _Walk(trace, space, margin), _cells(trace, choices)
+    walk, cells = _Walk(trace, space, margin), cells_of(trace, choices)
     for resize in (True, False):  # a trace that cannot be resized runs its own batch on each GPU
         unsolved = [cell for cell in cells if cell.outcome is None]
         walk.run(unsolved, progress if resize else iter, resize)
         if refine_beaten:
             walk.revisit(unsolved, refine_beaten)
+        walk.climb(unsolved, resize, refine_beaten)
         for cell in unsolved if nearest else ():
             walk.settle(cell)
     return [cell.outcome or OpTrackerError("No recipe fits.") for cell in cells]
-
-
-def _cells(trace: Trace, choices: Iterable[Choice]) -> list[_Cell]:
-    elements = [(math.prod(each.shape), each.trainable) for each in trace.parameters]
-    trained = sum(n for n, trainable in elements if trainable) / (sum(n for n, _ in elements) or 1)
-    trained *= any(op.phase == "backward" for op in trace.records[0].operations)
-    times: dict[Hashable, TimeBound] = defaultdict(TimeBound)
-    memories: dict[Hashable, MemoryBound] = defaultdict(
-        partial(MemoryBound, trained, batch_power(trace))
-    )
-    refusals: dict[Hashable, dict[tuple[str, Any], bool]] = defaultdict(dict)
-    cells = []
-    for choice in choices:
-        device, given = choice.device, _given(choice)
-        memory = memories[attention_backends(device, None), given]
-        cells.append(
-            _Cell(choice, times[device.name, given], memory, refusals[device.architecture, given])
-        )
-    return cells
-
-
-def _given(choice: Choice) -> str:
-    return repr(sorted(pair for pair in choice.what_if.items() if pair[0] not in ("gpus", "nodes")))
 
 
 def _order(recipe: Recipe, choice: Choice) -> tuple[Any, ...]:
     """The quickest first, as they bound the rest; and together those that share their graphs."""
     gpus = choice.what_if["gpus"]
     return (
-        *(_given(choice), -COMPILED[alone(recipe).compile]),
-        *(recipe.optimizer != "fused", recipe.tensor_parallel, RECOMPUTED[recipe.checkpointing]),
+        *(given_of(choice), recipe.offload != "none", -FUSED[recipe.fused_kernels]),
+        -COMPILED[alone(recipe).compile],
+        *(recipe.optimizer != "fused", recipe.gpus_per_rank, RECOMPUTED[recipe.checkpointing]),
         *(-recipe.batch_size, gpus, Shards.of(recipe, gpus), recipe.strategy),
         COMPILED[recipe.compile],
     )
@@ -142,6 +73,7 @@ def _order(recipe: Recipe, choice: Choice) -> tuple[Any, ...]:
 def _frugality(recipe: Recipe, gpus: int) -> tuple[Any, ...]:
     return (
         *(Shards.of(recipe, gpus), -recipe.tensor_parallel, recipe.strategy == "fsdp"),
+        *(recipe.context_parallel, recipe.pipeline_parallel, FUSED[recipe.fused_kernels]),
         *(RECOMPUTED[recipe.checkpointing], -recipe.batch_size),
         *(
             recipe.optimizer == "fused",
@@ -150,32 +82,59 @@ def _frugality(recipe: Recipe, gpus: int) -> tuple[Any, ...]:
     )
 
 
+def _most_frugal(cell: Cell) -> list[Recipe]:
+    gpus = cell.choice.what_if["gpus"]
+    return sorted(cell.recipes, key=lambda recipe: _frugality(recipe, gpus), reverse=True)
+
+
 class _Walk:
     def __init__(self, trace: Trace, space: Space, margin: float) -> None:
         self._trace, self._space, self._margin = trace, space, margin
-        self._solved: set[_Cell] = set()
+        self._solved: set[Cell] = set()
         self._refines_beaten = False
         self._effort = cache(lambda recipe, gpus: recipe.effort(space.job, gpus))
 
-    def run(self, cells: Sequence[_Cell], progress: Progress[Any], resize: bool) -> None:
-        alike: dict[Hashable, list[_Cell]] = defaultdict(list)
+    def run(self, cells: Sequence[Cell], progress: Progress[Any], resize: bool) -> None:
+        for cell in cells:
+            cell.recipes = []
+        self._offer(cells, lambda cell: self._space.recipes(cell.choice, resize), progress)
+        self.revisit(cells, refine_beaten=False)
+
+    def climb(self, cells: Sequence[Cell], resize: bool, refine_beaten: bool) -> None:
+        """Change one stepwise what-if of each leader, for as long as that finds a better one."""
+        space, starts = self._space, dict[Cell, Recipe]()
+        self._refines_beaten = refine_beaten
+        lost = [cell for cell in cells if cell.outcome is None and cell.recipes]
+        self._offer(lost, lambda cell: space.frugal(cell.choice, _most_frugal(cell)[0], resize))
+        while moved := [c for c in cells if c.leader and starts.get(c) != c.leader.trial.recipe]:
+            starts.update({cell: cell.leader.trial.recipe for cell in moved if cell.leader})
+            self._offer(moved, lambda cell: space.steps(cell.choice, starts[cell], resize))
+        self.revisit(cells, refine_beaten)
+
+    def _offer(
+        self,
+        cells: Sequence[Cell],
+        recipes_of: Callable[[Cell], list[Recipe]],
+        progress: Progress[Any] = iter,
+    ) -> None:
+        """Visit the recipes that are new to each cell. Cells that are alike list them once."""
+        alike: dict[Hashable, list[Cell]] = defaultdict(list)
         for cell in cells:
             device, given, _ = cell.choice
             traits = device.interconnect, device.architecture, "bfloat16" in device.peak_tflops
-            alike[repr(given), traits].append(cell)
+            alike[repr(given), traits, cell.leader and cell.leader.trial.recipe].append(cell)
         stops = []
         for group in alike.values():
-            recipes = self._space.recipes(group[0].choice, resize)
-            stops += [(recipe, group) for recipe in recipes]
+            recipes = recipes_of(group[0])
             for cell in group:
-                cell.recipes = recipes
-        stops.sort(key=lambda stop: _order(stop[0], stop[1][0].choice))
-        for recipe, group in progress(stops):
-            for cell in group:
-                self._visit(cell, recipe)
-        self.revisit(cells, refine_beaten=False)
+                new = set(recipes).difference(cell.recipes)
+                stops += [(recipe, cell) for recipe in recipes if recipe in new]
+                cell.recipes += [recipe for recipe in recipes if recipe in new]
+        stops.sort(key=lambda stop: _order(stop[0], stop[1].choice))
+        for recipe, cell in progress(stops):
+            self._visit(cell, recipe)
 
-    def revisit(self, cells: Sequence[_Cell], refine_beaten: bool) -> None:
+    def revisit(self, cells: Sequence[Cell], refine_beaten: bool) -> None:
         """A recipe that was put off may have a chance against a simpler one that now leads."""
         self._refines_beaten = refine_beaten
         for cell in cells:
@@ -184,16 +143,15 @@ class _Walk:
                     self._visit(cell, recipe)
         self._refines_beaten = False
 
-    def settle(self, cell: _Cell) -> None:
+    def settle(self, cell: Cell) -> None:
         """If nothing fits, predict the most frugal recipe, which tells by how much it misses."""
-        gpus = cell.choice.what_if["gpus"]
-        for recipe in sorted(cell.recipes, key=lambda r: _frugality(r, gpus), reverse=True):
+        for recipe in _most_frugal(cell):
             if cell.outcome is not None:
                 return
             if trial := self._predicted(cell, recipe):
                 cell.outcome = trial
 
-    def _visit(self, cell: _Cell, recipe: Recipe) -> None:
+    def _visit(self, cell: Cell, recipe: Recipe) -> None:
         """Learn more about a recipe, by the cheapest means first, while it has a chance."""
         gpus = cell.choice.what_if["gpus"]
 
@@ -221,10 +179,10 @@ class _Walk:
             effort = self._effort(recipe, gpus) + _TIGHT_EFFORT * step.tight
             weight = (TIGHT_PENALTY if step.tight else 1) / recipe.global_batch(gpus)
             times_ms = step.fed_step_ms * weight, step.run_time_ms * weight
-            cell.add(_Fitting(effort, *times_ms, trial), self._margin)
+            cell.add(Fitting(effort, *times_ms, trial), self._margin)
             self._solved.add(cell)
 
-    def _wants(self, cell: _Cell, recipe: Recipe, least: Least) -> bool:
+    def _wants(self, cell: Cell, recipe: Recipe, least: Least) -> bool:
         """Whether a recipe that takes at least this long could unseat the cell's leader."""
         if (leader := cell.leader) is None:
             return True
@@ -232,7 +190,7 @@ class _Walk:
         samples, own = recipe.global_batch(gpus), leader.trial.recipe
         least_ms = least_run_ms = least.step_ms / samples
         # The host also waits for the loader, so fewer launches help, as do more ranks to load.
-        if recipe.tensor_parallel >= own.tensor_parallel:
+        if recipe.gpus_per_rank >= own.gpus_per_rank:
             led = leader.trial.prediction
             own_host_ms = (led.host_time_ms + led.host_work_ms) / own.global_batch(gpus)
             least_run_ms = max(least_ms, leader.run_ms - own_host_ms + least.host_ms / samples)
@@ -247,7 +205,7 @@ class _Walk:
             self._space.is_refinement(recipe) and self._is_beaten(cell, least_ms)
         )
 
-    def _is_beaten(self, cell: _Cell, least_ms: float) -> bool:
+    def _is_beaten(self, cell: Cell, least_ms: float) -> bool:
         """Whether another choice is faster and cheaper than this time per sample."""
         price = cell.choice.usd_per_hour
         least_usd = math.inf if price is None else least_ms * price
@@ -258,20 +216,20 @@ class _Walk:
             for other in self._solved
         )
 
-    def _probed(self, cell: _Cell, recipe: Recipe) -> bool:
+    def _probed(self, cell: Cell, recipe: Recipe) -> bool:
         """Time one batch on one GPU, which bounds every count and strategy. True if that is new."""
         device, given, _ = cell.choice
         probe = alone(recipe)
         if probe in cell.time.probed or (probe == recipe and given["gpus"] == 1):
             return False
         cell.time.probed.add(probe)
-        single = {"gpus": 1, "nodes": 1, "tensor_parallel": 1, "accumulation": 1, "strategy": "ddp"}
+        single = {"gpus": 1, "nodes": 1, **ALONE}
         step = self._attempt(Choice(device, given | probe.changes(self._space.traced) | single))
         if isinstance(step, Prediction):
             cell.time.learn(probe, 1, step)
         return isinstance(step, Prediction)
 
-    def _predicted(self, cell: _Cell, recipe: Recipe) -> Trial | None:
+    def _predicted(self, cell: Cell, recipe: Recipe) -> Trial | None:
         """Predict a recipe. If it is refused, note which change is to blame and return None."""
         device, given, _ = cell.choice
         changes = recipe.changes(self._space.traced) | {"strategy": recipe.strategy}
