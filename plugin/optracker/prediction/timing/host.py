@@ -17,6 +17,7 @@ _DISPATCH_MS = {
     "fused": 0.0,
     "hooked": 0.025,
     "intercepted": 0.07,
+    "function": 0.05,
 }
 _LAUNCH_MS = 0.008
 _COMPILED_LAUNCH_MS = 0.007  # Inductor's wrapper also allocates, and checks sizes and strides
@@ -34,7 +35,7 @@ class Launch(NamedTuple):
             an optimizer's "update", as one "tensor" in a foreach list, or not at all ("fused").
             In a checkpoint an operator is "hooked", or "intercepted" if the checkpoint is
             selective. Inductor's wrapper launches what is "compiled", and a CUDA graph what is
-            "graphed".
+            "graphed". A library's own kernel is launched by an autograd "function" in Python.
         syncs: Whether the host waits for its end.
     """
 
