@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,7 @@ from optracker.prediction.passes.parallel.layout import (
     gather_dtype,
     recorded_shards,
 )
+from optracker.prediction.passes.parallel.megatron import follows_megatron
 from optracker.prediction.passes.reruns import without_aborted
 from optracker.prediction.result import Prediction
 from optracker.prediction.timing.hardware import HALVES
@@ -59,10 +61,29 @@ class Precision(Feature):
         return {self.name: _BY_DTYPES[weights, None]}
 
     def apply(self, step: Rewrite) -> None:
+        if follows_megatron(step.trace.facts):
+            self._apply_without_autocast(step)
+        else:
+            self._apply(step)
+
+    def _apply_without_autocast(self, step: Rewrite) -> None:
+        """Megatron's mixed precision is a model in half precision, with master weights."""
+        options = step.options
+        half = replace(
+            step, options=replace(options, precision=options.precision.replace("mixed", "true"))
+        )
+        self._apply(half)
+        step.graph = half.graph
+        if gather_dtype(step) in HALVES:
+            step.apply(keep_master_weights, not options.is_sharded)
+
+    def _apply(self, step: Rewrite) -> None:
         trace, options, changed = step.trace, step.options, step.changes(self.name)
         was_autocast, is_sharded = step.graph.was_autocast, options.is_sharded
         casts_shards = is_sharded and recorded_shards(trace) == 1 and not trace.facts.deepspeed
-        gathered = gather_dtype(step) if casts_shards else None
+        gathered = (
+            gather_dtype(step) if casts_shards and not follows_megatron(trace.facts) else None
+        )
         autocast = PRECISIONS[options.precision][1]
         # A CPU autocasts other operators than a GPU does, so its recording is never taken as it is.
         follows_cuda = trace.ran_on_gpu or not (was_autocast or autocast)

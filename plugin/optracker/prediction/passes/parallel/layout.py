@@ -11,7 +11,13 @@ from optracker.prediction.graph import Group
 from optracker.prediction.options import Options
 from optracker.prediction.passes.parallel.ddp import all_reduce_gradients, without_buckets
 from optracker.prediction.passes.parallel.deepspeed import hold_as_deepspeed
+from optracker.prediction.passes.parallel.megatron import (
+    follows_megatron,
+    hold_as_megatron,
+    without_overlap,
+)
 from optracker.prediction.passes.parallel.sharding import Sharding, shard
+from optracker.prediction.timing.hardware import HALVES
 from optracker.trace import RunFacts, Trace, dtype_bytes
 from optracker.trace.caching import computed_once
 from optracker.what_ifs import MODEL_PARALLEL, WhatIfs, gpus_per_rank
@@ -73,7 +79,7 @@ class Strategy(Feature):
         mesh = options.mesh
         if options.is_sharded:
             groups = mesh.group("shard"), mesh.group("data")
-            dtypes = gather_dtype(step), facts.reduce_dtype
+            dtypes = gather_dtype(step), facts.reduce_dtype or facts.gradient_dtype
             # DeepSpeed reduces in every batch, whatever the loop asks for.
             defers = bool(facts.defers_reduction and not facts.deepspeed)
             how = Sharding(ZERO_STAGES[options.strategy], *groups, *dtypes, recorded)
@@ -89,6 +95,15 @@ class Strategy(Feature):
         if adds_deepspeed(step.trace):
             stage = ZERO_STAGES.get(options.strategy, 0)
             step.apply(hold_as_deepspeed, stage, mesh.shard, PRECISIONS[options.precision][0])
+        if keeps_whole_gradients(options):
+            if follows_megatron(facts) and (dtype := gather_dtype(step)) in HALVES:
+                step.apply(hold_as_megatron, dtype, options.is_sharded)
+            if facts.overlaps_reduction is False and options.replicas > 1:
+                step.apply(without_overlap)
+
+
+def keeps_whole_gradients(options: Options) -> bool:
+    return not options.is_sharded or options.strategy == "zero1"
 
 
 def _gathers_in_every_batch(facts: RunFacts, defers: bool) -> bool:
@@ -108,6 +123,8 @@ def adds_deepspeed(trace: Trace) -> bool:
 def gather_dtype(step: Rewrite) -> str | None:
     """The dtype in which the weights are handed to forward. None is their own."""
     weights, autocast = PRECISIONS[step.options.precision]
+    if follows_megatron(step.trace.facts):
+        return autocast or weights
     return weights if adds_deepspeed(step.trace) else step.trace.facts.gather_dtype or autocast
 
 

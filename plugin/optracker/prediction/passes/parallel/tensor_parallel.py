@@ -5,6 +5,7 @@ the sequence is split elsewhere, so every activation shrinks alike, but for the 
 which is gathered whole. Without it, all outside the pairs stays whole.
 """
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -18,6 +19,7 @@ from optracker.prediction.options import Options
 from optracker.prediction.passes.batch_size import fixed_sizes, scaled_with_batch
 from optracker.prediction.passes.linears import Linear, find_linears
 from optracker.prediction.passes.parallel.collectives import communicating, waiting
+from optracker.prediction.passes.parallel.megatron import follows_megatron
 from optracker.prediction.passes.parallel.pairs import (
     Style,
     between_pairs,
@@ -31,6 +33,7 @@ from optracker.trace import tensors_in
 
 # DTensor's dispatch, for each collective: 90 plain operations under a fake process group.
 _HOST_MS = 0.7
+_MEGATRON_HOST_MS = 0.1  # an autograd function around a plain collective, measured alike
 
 
 class TensorParallel(Feature):
@@ -176,7 +179,11 @@ def _shrunk(
 
 
 class _Links:
-    """Splits the matmuls, and adds the collectives around them. Nothing overlaps those."""
+    """Splits the matmuls, and adds the collectives around them.
+
+    Under DTensor nothing overlaps those. Megatron's layers keep only their part of the input and
+    gather it again in backward, and there each of their two matmuls hides one collective.
+    """
 
     def __init__(self, graph: Graph, draft: Draft, group: Group) -> None:
         self._graph, self._draft, self._group = graph, draft, group
@@ -190,7 +197,9 @@ class _Links:
         }
         self._gathered: dict[int, int] = {}
         self._done: set[tuple[int, str]] = set()
-        self._last_backward: dict[int, int] = {}
+        self._backward: dict[int, list[int]] = defaultdict(list)
+        self._regathered: set[int] = set()
+        self._is_megatron = follows_megatron(graph.facts)
         self._split, self._communicating = cache(_split), cache(communicating)
 
     def split_products(self, linear: Linear, style: Style) -> None:
@@ -222,7 +231,10 @@ class _Links:
         whole = self._gathered[source]
         for at in linear.products:
             if nodes[at].stage == "backward":
-                self._last_backward[whole] = max(at, self._last_backward.get(whole, 0))
+                self._backward[whole].append(at)
+                if self._is_megatron and linear.source in nodes[at].reads:
+                    self._regathered.add(whole)
+                    continue
             elif (source, nodes[at].stage) not in self._done:
                 self._done.add((source, nodes[at].stage))
                 self._draft.before[at] += self._blocking(
@@ -256,11 +268,18 @@ class _Links:
 
     def scatter_gradients(self) -> None:
         """The layers that share an input sum its gradient before they send it."""
-        for whole, at in self._last_backward.items():
-            gradient = self._draft.add(self._draft.values[whole])
-            self._draft.after[at] += self._blocking(
-                "reduce_scatter", self._draft.nodes[at], [], gradient
-            )
+        draft = self._draft
+        for whole, positions in self._backward.items():
+            first, last, gradient = min(positions), max(positions), draft.add(draft.values[whole])
+            scatter, scattered = self._blocking("reduce_scatter", draft.nodes[last], [], gradient)
+            if whole in self._regathered:
+                again = draft.add(draft.values[whole])
+                gather, gathered = self._blocking("all_gather", draft.nodes[first], [], again)
+                draft.before[first].append(gather)
+                draft.before[last] += gathered, scatter
+                draft.after[last].append(scattered._replace(holds=(again,)))
+            else:
+                draft.after[last] += scatter, scattered
 
     def _blocking(
         self,
@@ -269,8 +288,9 @@ class _Links:
         reads: Iterable[int],
         whole: int,
     ) -> tuple[Node, Node]:
+        host_ms = _MEGATRON_HOST_MS if self._is_megatron else _HOST_MS
         action = self._communicating(
-            CollectiveOp(kind, self._draft.values[whole].size_bytes, self._group, _HOST_MS)
+            CollectiveOp(kind, self._draft.values[whole].size_bytes, self._group, host_ms)
         )
         return node.beside(action, reads, [whole]), waiting(node, [whole])
 
