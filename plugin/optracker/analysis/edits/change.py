@@ -71,6 +71,23 @@ class Change:
         return f"fsdp{self.facts.fsdp_version}" if self.facts.fsdp_version else None
 
     @property
+    def is_hugging_face(self) -> bool:
+        return self.facts.framework in ("transformers", "accelerate")
+
+    @property
+    def has_own_layout(self) -> bool:
+        """Whether code of the script's own gives its GPUs stages, experts or parts of sequences."""
+        job = self.job
+        has_experts = job.expert_parallel > 1 and self.facts.framework != "transformers"
+        has_parts = job.context_parallel > 1 and not self.is_hugging_face
+        return job.pipeline_parallel > 1 or has_experts or has_parts
+
+    @property
+    def shards(self) -> bool:
+        """Offload needs FSDP or DeepSpeed, also on one GPU."""
+        return self.new.is_sharded or self.new.offload != "none"
+
+    @property
     def splits_layers(self) -> bool:
         return self.new.tensor_parallel > 1 and self.job.tensor_parallel == 1
 
@@ -81,13 +98,15 @@ class Change:
 
     @property
     def starts_sharding(self) -> bool:
-        return self.sharder is None and (self.new.is_sharded or self.splits_layers)
+        return self.sharder is None and (self.shards or self.splits_layers)
 
     @property
     def takes_fsdp1(self) -> bool:
-        """Lightning's strategy for FSDP2 refuses fp16."""
-        is_fp16 = self.new.precision == "16-mixed"
-        return self.starts_sharding and is_fp16 and self.facts.framework in LIGHTNING
+        """Lightning's strategy for FSDP2 refuses fp16, and its Trainer undoes an offload."""
+        new, framework = self.new, self.facts.framework
+        offloads = framework == "lightning" and new.offload != "none"
+        is_fp16 = framework in LIGHTNING and new.precision == "16-mixed"
+        return self.starts_sharding and (is_fp16 or offloads)
 
     @property
     def block_classes(self) -> list[str]:
@@ -95,7 +114,7 @@ class Change:
 
     @property
     def starts_spreading(self) -> bool:
-        return self.new.ranks > 1 and self.job.ranks == 1
+        return self.new.replicas > 1 and self.job.replicas == 1
 
     @property
     def autocast_dtype(self) -> str | None:

@@ -4,12 +4,20 @@ from typing import Any
 
 import yaml
 
-from optracker.analysis.edits import deepspeed, launch, loop, model
+from optracker.analysis.edits import deepspeed, expert_parallel, launch, liger, loop, model, offload
 from optracker.analysis.edits.change import FSDP1_NAMES, NEEDS_GPU, Change
-from optracker.analysis.edits.sheet import UNKNOWN
+from optracker.analysis.edits.sheet import UNKNOWN, Code
+from optracker.prediction.options import Options
 
 _NEW_CONFIG = "fsdp_plan.yaml"
+_PARALLELISM = "parallelism_config.parallelism_config"
 _MIXED = {"bf16-mixed": "bf16", "16-mixed": "fp16", "32-true": "no"}
+_OPTIMS = {
+    "fused": "adamw_torch_fused",
+    "8bit": "adamw_bnb_8bit",
+    "paged": "paged_adamw_32bit",
+    "paged_8bit": "paged_adamw_8bit",
+}
 _ELSEWHERE = "its form depends on the version"
 
 
@@ -37,13 +45,25 @@ def write_trainer(change: Change) -> None:
     if "checkpointing" in change.names and change.differs("checkpointing"):
         for switch in (name for name in change.arguments if name.endswith("_checkpointing")):
             set_to(switch, change.new.checkpointing == "full", change.arguments[switch])
-    if change.arguments.get("fsdp") and not change.new.is_sharded:
+    if liger.is_patched(change):
+        new, old = change.values("fused_kernels")
+        set_to("use_liger_kernel", bool(new), True if old and not new else UNKNOWN, NEEDS_GPU)
+        if new == "loss" or (new and old):
+            kernels = liger.ONLY_THE_LOSS if new == "loss" else {}
+            set_to("liger_kernel_config", kernels, untested=NEEDS_GPU)
+    loads_shards = expert_parallel.is_used(change)
+    if change.arguments.get("fsdp") and (loads_shards or not change.shards):
         set_to("fsdp", "", untested=_ELSEWHERE)
+    if loads_shards and change.job.expert_parallel == 1:
+        set_to("save_only_model", True)
     _average_loss(change)
     if change.starts_sharding:
         change.sheet.advise("Save only through trainer.save_model: state_dict() now holds shards.")
     model.add_function(change, model.model_lines(change, has_switch=True), "the call of train")
-    _distribute(change)
+    if loads_shards:
+        expert_parallel.write(change)
+    else:
+        _distribute(change)
 
 
 def write_accelerate(change: Change) -> None:
@@ -64,12 +84,12 @@ def write_accelerate(change: Change) -> None:
             "accelerator", "Accelerator", "mixed_precision", new, old, change.untested_precision
         )
     _advise_on_weights(change)
-    if change.differs("ranks") and "scheduler" in change.arguments:
+    if change.differs("gpus") and "scheduler" in change.arguments:
         sheet.advise(
             "A prepared scheduler takes a step for each process. Its length must be the run's "
             "updates times accelerator.num_processes."
         )
-    if change.starts_spreading and not change.new.is_sharded and change.leaves_weights_unused:
+    if change.starts_spreading and not change.shards and change.leaves_weights_unused:
         sheet.advise("Pass DistributedDataParallelKwargs(find_unused_parameters=True).")
     if change.starts_sharding:
         sheet.advise("Save only through accelerator.get_state_dict: state_dict() now holds shards.")
@@ -96,7 +116,7 @@ def _optim(change: Change) -> str | None:
     is_adamw = all("AdamW" in each.name for each in change.facts.optimizers)
     if not (is_adamw and change.differs("optimizer")) or "optimizer" in change.sites:
         return None
-    return {"fused": "adamw_torch_fused", "8bit": "adamw_bnb_8bit"}.get(str(change.new.optimizer))
+    return _OPTIMS.get(str(change.new.optimizer))
 
 
 def _advise_on_weights(change: Change) -> None:
@@ -118,16 +138,16 @@ def _distribute(change: Change) -> None:
         _change_deepspeed(change, file)
     elif change.sharder:
         _change_fsdp(change, file)
+        _change_parallelism(change, file)
     elif file and (new.gpus > 1) != (change.job.gpus > 1):
         sheet.key(file, "distributed_type", "MULTI_GPU" if new.gpus > 1 else "NO")
     if file:
         launch.accelerate_launch(change, file)
-    elif new.gpus > 1 or change.sharder == "deepspeed":
+    elif new.gpus > 1 or change.sharder == "deepspeed" or change.shards:
         launch.torchrun(change)
 
 
 def _fsdp_keys(change: Change) -> dict[str, Any]:
-    mesh = change.new.mesh
     options = {
         "version": 2,
         "reshard_after_forward": change.new.strategy != "zero2",
@@ -136,11 +156,36 @@ def _fsdp_keys(change: Change) -> dict[str, Any]:
         "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
         "transformer_layer_cls_to_wrap": ",".join(change.block_classes),
     }
+    if change.new.offload != "none":
+        options["offload_params"] = True
     keys = {f"fsdp_config.fsdp_{name}": value for name, value in options.items() if value != ""}
-    if change.new.strategy == "hsdp":
-        sizes = {"dp_replicate_size": mesh.data, "dp_shard_size": mesh.shard}
-        keys |= {f"parallelism_config.parallelism_config_{name}": n for name, n in sizes.items()}
+    if change.new.strategy == "hsdp" or change.new.context_parallel > 1:
+        keys |= {f"{_PARALLELISM}_{name}": size for name, size in _sizes(change.new).items()}
     return keys
+
+
+def _sizes(options: Options) -> dict[str, int]:
+    """Those of accelerate's `ParallelismConfig`. It shards over the last two together."""
+    mesh = options.mesh
+    shards = max(mesh.shard // mesh.context, 1)
+    return {"dp_replicate_size": mesh.data, "dp_shard_size": shards, "cp_size": mesh.context}
+
+
+def _change_parallelism(change: Change, file: str | None) -> None:
+    sheet, new, old = change.sheet, _sizes(change.new), _sizes(change.job)
+    if new == old or new["cp_size"] == old["cp_size"] == 1:
+        return
+    if file:
+        for name, size in new.items():
+            sheet.key(file, f"{_PARALLELISM}_{name}", size)
+        sheet.advise("A ParallelismConfig that the script makes must have the same sizes.")
+        return
+    made = Code.call("ParallelismConfig", *(f"{name}={size}" for name, size in new.items()))
+    role, callee = "accelerator", "Accelerator"
+    if change.facts.framework == "transformers":
+        role, callee = "settings", "TrainingArguments"
+    sheet.define(role, "from accelerate import ParallelismConfig")
+    sheet.argument(role, callee, "parallelism_config", made, untested=NEEDS_GPU)
 
 
 def _as_yaml(keys: dict[str, Any]) -> list[str]:
@@ -154,10 +199,15 @@ def _as_yaml(keys: dict[str, Any]) -> list[str]:
 def _change_deepspeed(change: Change, file: str | None) -> None:
     new, old = deepspeed.stages(change)
     deepspeed.set_counts(change)
+    deepspeed.set_optimizer(change)
     if not change.arguments.get("takes_stage"):
         deepspeed.set_stage(change)
+        deepspeed.set_offload(change)
         return
-    values = {"zero_stage": (new, old), "zero3_save_16bit_model": (new == 3, old == 3)}
+    values: dict[str, Any] = {"zero_stage": (new, old)}
+    values["zero3_save_16bit_model"] = new == 3, old == 3
+    for part, pair in deepspeed.offloads(change).items():
+        values[f"offload_{part}_device"] = deepspeed.devices(pair)
     for name, pair in values.items():
         if file and "strategy" not in change.sites:
             change.sheet.key(file, f"deepspeed_config.{name}", *pair)
@@ -168,14 +218,17 @@ def _change_deepspeed(change: Change, file: str | None) -> None:
 def _change_fsdp(change: Change, file: str | None) -> None:
     sheet, new = change.sheet, change.new
     is_in_file = file and "strategy" not in change.sites and not change.arguments.get("fsdp")
-    if not new.is_sharded:
+    if not change.shards:
         if file and is_in_file:
             sheet.key(file, "distributed_type", "MULTI_GPU" if new.gpus > 1 else "NO", "FSDP")
         elif not change.arguments.get("fsdp"):
             sheet.advise("Give the Accelerator no fsdp_plugin.")
         if change.facts.checkpointed_modules and new.checkpointing != "none":
             sheet.advise("FSDP checkpointed the blocks. Use the model's own switch in its place.")
-    elif change.differs("strategy"):
+        return
+    if change.differs("offload"):
+        _change_fsdp_offload(change, file if is_in_file else None)
+    if change.differs("strategy"):
         is_second = change.sharder == "fsdp2"
         name = "reshard_after_forward" if is_second else "sharding_strategy"
         strategies = change.values("strategy")
@@ -184,3 +237,23 @@ def _change_fsdp(change: Change, file: str | None) -> None:
             sheet.key(file, f"fsdp_config.fsdp_{name}", value, old)
         else:
             sheet.advise(f"Set {name} to {value} in the job's settings for FSDP.")
+
+
+def _change_fsdp_offload(change: Change, file: str | None) -> None:
+    sheet, (is_on, was_on) = change.sheet, deepspeed.offloads(change)["param"]
+    if file:
+        sheet.key(file, "fsdp_config.fsdp_offload_params", is_on, was_on)
+        return
+    if change.arguments.get("fsdp"):
+        sheet.advise(
+            f'Set "cpu_offload" to {is_on} in fsdp_config. Older versions of transformers take '
+            'the word "offload" in the argument fsdp for it.'
+        )
+    else:
+        plugin = "FullyShardedDataParallelPlugin"
+        sheet.argument("strategy", plugin, "cpu_offload", is_on, was_on, NEEDS_GPU)
+    if is_on and change.clips:
+        sheet.advise(
+            f'First of all call torch.distributed.init_process_group("{offload.BACKENDS}"), or '
+            "clipping fails."
+        )

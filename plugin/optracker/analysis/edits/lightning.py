@@ -1,9 +1,10 @@
 """The writers for Lightning's Trainer and for Fabric, which share their strategies."""
 
 import json
+from collections.abc import Mapping, Sequence
 from textwrap import indent
 
-from optracker.analysis.edits import deepspeed, launch, loop, model
+from optracker.analysis.edits import deepspeed, launch, loop, model, offload
 from optracker.analysis.edits.change import FSDP1_NAMES, NEEDS_GPU, Change
 from optracker.analysis.edits.sheet import UNKNOWN, Code
 
@@ -39,7 +40,7 @@ def write_trainer(change: Change) -> None:
 
 def write_fabric(change: Change) -> None:
     _set_hardware(change, "Fabric")
-    if change.new.gpus > 1 and "launch" not in change.arguments:
+    if (change.new.gpus > 1 or change.starts_sharding) and "launch" not in change.arguments:
         line = f"{change.names.get('fabric', 'fabric')}.launch()"
         elsewhere = "add after the call of Fabric, unless it is there"
         change.sheet.edit("settings", "add after this statement", line, elsewhere=elsewhere)
@@ -70,19 +71,23 @@ def _set_hardware(change: Change, callee: str) -> None:
         _change_deepspeed(change, callee)
     elif change.sharder == "fsdp1":
         names = [FSDP1_NAMES.get(each) for each in change.values("strategy")]
-        _change_own(change, callee, "FSDPStrategy", "sharding_strategy", *names)
+        values = {"sharding_strategy": names, "cpu_offload": deepspeed.offloads(change)["param"]}
+        _change_own(change, callee, "FSDPStrategy", values)
     elif change.sharder == "fsdp2" or change.job.tensor_parallel > 1:
         loop.set_own_fsdp2(change)
         for name, size in (("data", "ranks"), ("tensor", "tensor_parallel")):
             keyword = f"{name}_parallel_size"
             sheet.argument("strategy", "ModelParallelStrategy", keyword, *change.values(size))
+        if change.differs("offload") and change.new.offload != "none":
+            backends = "process_group_backend", offload.BACKENDS
+            sheet.argument("strategy", "ModelParallelStrategy", *backends, untested=NEEDS_GPU)
     else:
         _set_strategy(change, callee)
 
 
 def _set_strategy(change: Change, callee: str) -> None:
     """Set the strategy of a job that nothing shards yet."""
-    new, untested = change.new, ""
+    new, untested, offloads = change.new, "", change.new.offload != "none"
     if not change.starts_sharding:
         if not (change.starts_spreading and change.leaves_weights_unused):
             return
@@ -92,8 +97,9 @@ def _set_strategy(change: Change, callee: str) -> None:
     elif change.takes_fsdp1:
         is_block = f"type(module).__name__ in {json.dumps(change.block_classes)}"
         policy = f"auto_wrap_policy=lambda module, recurse, **_: recurse or {is_block}"
-        sharding = f'sharding_strategy="{FSDP1_NAMES[new.strategy]}"'
-        strategy, untested = _made(change, "FSDPStrategy", policy, sharding), NEEDS_GPU
+        given = [policy, f'sharding_strategy="{FSDP1_NAMES[new.strategy]}"']
+        given += ["cpu_offload=True"] if offloads else []
+        strategy, untested = _made(change, "FSDPStrategy", *given), NEEDS_GPU
     else:
         strategy = _made(
             change,
@@ -102,6 +108,7 @@ def _set_strategy(change: Change, callee: str) -> None:
             f"data_parallel_size={new.ranks}",
             f"tensor_parallel_size={new.tensor_parallel}",
             "save_distributed_checkpoint=False",
+            *([f'process_group_backend="{offload.BACKENDS}"'] if offloads else []),
         )
     old = change.arguments.get("strategy", UNKNOWN)
     change.sheet.argument("settings", callee, "strategy", strategy, old, untested)
@@ -114,27 +121,37 @@ def _set_strategy(change: Change, callee: str) -> None:
 
 def _change_deepspeed(change: Change, callee: str) -> None:
     deepspeed.set_counts(change, NEEDS_GPU)
+    deepspeed.set_optimizer(change)
     if change.arguments.get("takes_stage"):
-        _change_own(change, callee, "DeepSpeedStrategy", "stage", *deepspeed.stages(change))
+        optimizer, weights = deepspeed.offloads(change).values()
+        values = {"stage": deepspeed.stages(change), "offload_optimizer": optimizer}
+        values["offload_parameters"] = weights
+        if optimizer == (True, False):
+            values["pin_memory"] = optimizer
+        _change_own(change, callee, "DeepSpeedStrategy", values)
     else:
         deepspeed.set_stage(change, NEEDS_GPU)
+        deepspeed.set_offload(change, NEEDS_GPU)
 
 
 def _change_own(
-    change: Change, callee: str, kind: str, name: str, new: object, old: object
+    change: Change, callee: str, kind: str, values: Mapping[str, Sequence[object]]
 ) -> None:
     """Lightning runs these two strategies on GPUs alone. A job may have one by its name."""
     if "strategy" not in change.arguments:
-        change.sheet.argument("strategy", kind, name, new, old, NEEDS_GPU)
-    elif new != old:
-        made, named = _made(change, kind, f"{name}={json.dumps(new)}"), change.arguments["strategy"]
+        for name, (new, old) in values.items():
+            change.sheet.argument("strategy", kind, name, new, old, NEEDS_GPU)
+    elif any(new != old for new, old in values.values()):
+        given = (f"{name}={new!r}" for name, (new, _) in values.items() if new is not False)
+        made = _made(change, kind, *(each.replace("'", '"') for each in given))
+        named = change.arguments["strategy"]
         change.sheet.argument("settings", callee, "strategy", made, named, NEEDS_GPU)
 
 
 def _made(change: Change, kind: str, *arguments: str) -> Code:
     package = change.names.get("package", "lightning.pytorch")
     change.sheet.define("settings", f"from {package}.strategies import {kind}")
-    return Code("\n    ".join([f"{kind}(", *(f"{each}," for each in arguments)]) + "\n)")
+    return Code.call(kind, *arguments)
 
 
 def _mesh(change: Change, own: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from optracker.analysis.edits import model
 from optracker.analysis.edits.change import Change
+from optracker.analysis.edits.sheet import Code
 
 SPLIT_THE_DATA = "Give each process a part of the data of its own."
 
@@ -20,7 +21,7 @@ def write_loop(change: Change, is_replicated: bool = False) -> None:
         sheet.advise(f"End the run, and its schedule, after {change.steps:,} updates.")
     if "accumulate" in change.arguments or change.sharder == "deepspeed":
         return
-    is_ddp = change.new.ranks > 1 and not (change.new.is_sharded or change.splits_layers)
+    is_ddp = change.new.replicas > 1 and not (change.shards or change.splits_layers)
     if old == 1 and new > 1 and "backward" in change.sites:
         _accumulate(change)
         if is_ddp:
@@ -43,8 +44,14 @@ def enclose(change: Change, last_line: int, context: str) -> None:
 
 def set_own_fsdp2(change: Change) -> None:
     new, old = (strategy != "zero2" for strategy in change.values("strategy"))
-    if change.new.ranks > 1:
-        change.sheet.argument("fully_shard", "fully_shard", "reshard_after_forward", new, old)
+    sheet = change.sheet
+    if change.new.replicas > 1:
+        sheet.argument("fully_shard", "fully_shard", "reshard_after_forward", new, old)
+    if change.differs("offload"):
+        policy = "OffloadPolicy" if change.new.offload == "none" else "CPUOffloadPolicy"
+        sheet.define("fully_shard", f"from torch.distributed.fsdp import {policy}")
+        sheet.argument("fully_shard", "fully_shard", "offload_policy", Code(f"{policy}()"))
+        sheet.advise("Give every call of fully_shard the same offload_policy.")
 
 
 def _accumulate(change: Change) -> None:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from textwrap import indent
 
-from optracker.analysis.edits import tensor_parallel
+from optracker.analysis.edits import context_parallel, liger, tensor_parallel
 from optracker.analysis.edits.change import LIGHTNING, NEEDS_GPU, Change
 from optracker.prediction.features import FEATURES
 from optracker.prediction.graph.blocks import blocks_of
@@ -43,8 +43,9 @@ def model_lines(change: Change, mesh: str | None = None, has_switch: bool = Fals
     """
     if "calls_parts" in change.arguments and mesh is None:
         _advise_for_each_model(change, has_switch)
-        return []
-    lines = [] if mesh is None else list(_sharding_options(change, mesh))
+        return list(liger.lines(change))
+    lines = [*liger.lines(change), *context_parallel.lines(change)]
+    lines += _sharding_options(change, mesh) if mesh else ()
     switches, wrapping = _checkpointing(change, has_switch)
     whole, each = _compiling(change)
     each = [*wrapping, *each, *(["fully_shard(block, **sharding)"] if mesh else [])]
@@ -126,13 +127,16 @@ def _sharding_options(change: Change, mesh: str) -> Iterator[str]:
         yield from tensor_parallel.lines(change)
         yield 'mesh = mesh["data_parallel"]'
     yield 'sharding = {"mesh": mesh}'
-    if (dtype := change.autocast_dtype) and change.new.is_sharded:
+    if (dtype := change.autocast_dtype) and change.shards:
         imports = "import torch", "from torch.distributed.fsdp import MixedPrecisionPolicy"
         change.sheet.define("model", *imports)
         policy = f"\n    torch.{dtype}, cast_forward_inputs=False\n"
         yield f'sharding["mp_policy"] = MixedPrecisionPolicy({policy})'
     if change.new.strategy == "zero2":
         yield 'sharding["reshard_after_forward"] = False'
+    if change.new.offload != "none":
+        change.sheet.define("model", "from torch.distributed.fsdp import CPUOffloadPolicy")
+        yield 'sharding["offload_policy"] = CPUOffloadPolicy()'
 
 
 def new_mesh(change: Change, device_type: str) -> str:

@@ -1,13 +1,13 @@
 """The writer for a script that uses torch alone, or DeepSpeed's engine."""
 
-from optracker.analysis.edits import deepspeed, launch, loop, model
+from optracker.analysis.edits import deepspeed, launch, loop, model, offload
 from optracker.analysis.edits.change import FSDP1_NAMES, Change
 from optracker.analysis.edits.sheet import Code
 
 _START = """\
 if __name__ == "__main__":
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    torch.distributed.init_process_group()"""
+    torch.distributed.init_process_group({})"""
 _SAMPLER = """\
 class EpochSampler(DistributedSampler):
     def __iter__(self):
@@ -18,7 +18,8 @@ class EpochSampler(DistributedSampler):
 def write_plain(change: Change) -> None:
     sheet, new = change.sheet, change.new
     is_launched = bool(change.sharder or "ddp" in change.sites or change.job.gpus > 1)
-    starts = new.gpus > 1 and not is_launched
+    starts = (new.gpus > 1 or change.starts_sharding) and not is_launched
+    offloads = change.job.offload == "none" != new.offload and change.sharder != "deepspeed"
     has_own_start = starts and "process_group" in change.sites
     if is_launched or starts:
         launch.torchrun(change)
@@ -28,14 +29,19 @@ def write_plain(change: Change) -> None:
             f"Plan again with optracker.gpus={new.gpus} before the script's name."
         )
     elif starts:
-        sheet.define("script", "import os", "import torch", _START)
+        backends = f'"{offload.BACKENDS}"' if offloads else ""
+        sheet.define("script", "import os", "import torch", _START.format(backends))
         saving = sheet.mention("save", ", as at")
         sheet.advise(
             f"Every process runs the whole script. Let only rank 0 write files{saving}. "
             'Move tensors to "cuda", not to GPU 0.'
         )
+    elif offloads and change.clips:
+        sheet.advise(f'Pass "{offload.BACKENDS}" to init_process_group, or clipping fails.')
     if change.starts_spreading and not has_own_start:
         _split_data(change)
+    elif change.splits_layers or change.differs("context_parallel"):
+        _advise_on_sampler(change)
     if not change.trace.tells_devices:
         sheet.advise("Move the model and each batch to the GPU.")
     shards = change.starts_sharding and not has_own_start
@@ -99,19 +105,22 @@ def _set_precision(change: Change) -> None:
 def _split_data(change: Change) -> None:
     sheet, sampler = change.sheet, change.arguments.get("sampler")
     if sampler == "DistributedSampler" or "training_data" in change.arguments:
+        _advise_on_sampler(change)
         return
     if sampler not in ("RandomSampler", "SequentialSampler"):
         sheet.advise(loop.SPLIT_THE_DATA)
+        _advise_on_sampler(change)
         return
     if "makes_others" in change.arguments or "dataset" not in change.names:
         sheet.advise(
             f"Give the training loader{sheet.mention('loader', ' of')}, and no other, a "
             "DistributedSampler in place of shuffle. Call its set_epoch before each epoch."
         )
+        _advise_on_sampler(change)
         return
     sheet.define("loader", "from torch.utils.data import DistributedSampler", _SAMPLER)
     given, shuffles = change.names["dataset"], sampler == "RandomSampler"
-    if (size := change.new.tensor_parallel) > 1:  # the GPUs that share a layer take the same batch
+    if (size := change.new.gpus // change.new.ranks) > 1:  # so many GPUs take the same batch
         sheet.define("loader", "import torch")
         given += f", {change.new.ranks}, torch.distributed.get_rank() // {size}"
     made = Code(f"EpochSampler({given}, shuffle={shuffles})")
@@ -119,10 +128,20 @@ def _split_data(change: Change) -> None:
     sheet.argument("loader", "DataLoader", "shuffle", False, shuffles)
 
 
+def _advise_on_sampler(change: Change) -> None:
+    if (size := change.new.gpus // change.new.ranks) > 1:
+        change.sheet.advise(
+            f"Each {size} processes take the same batch. Split the data into {change.new.ranks} "
+            f"parts, and give a process the part get_rank() // {size}."
+        )
+
+
 def _change_own_sharding(change: Change) -> None:
     sheet = change.sheet
     if change.sharder == "deepspeed":
         deepspeed.set_stage(change)
+        deepspeed.set_offload(change)
+        deepspeed.set_optimizer(change)
         deepspeed.set_counts(change, owns_accumulation=True)
     elif change.sharder == "fsdp2":
         loop.set_own_fsdp2(change)
@@ -131,5 +150,9 @@ def _change_own_sharding(change: Change) -> None:
         new, old = (Code(f"ShardingStrategy.{name}") for name in names)
         sheet.define("strategy", "from torch.distributed.fsdp import ShardingStrategy")
         sheet.argument("strategy", "FSDP", "sharding_strategy", new, old)
+    if change.sharder == "fsdp1" and change.differs("offload"):
+        sheet.define("strategy", "from torch.distributed.fsdp import CPUOffload")
+        made = Code(f"CPUOffload(offload_params={change.new.offload != 'none'})")
+        sheet.argument("strategy", "FSDP", "cpu_offload", made)
     if change.sharder in ("fsdp1", "fsdp2") and change.differs("gpus"):
         sheet.advise(f"A device mesh that the script makes must hold {change.new.gpus} GPUs.")

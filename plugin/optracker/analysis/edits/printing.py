@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from optracker.analysis.edits import hugging_face, lightning, plain
+from optracker.analysis.edits import context_parallel, hugging_face, lightning, plain
 from optracker.analysis.edits.change import LIGHTNING, Change
-from optracker.analysis.edits.support import job_options, obstacles_of
+from optracker.analysis.edits.support import job_options, missing_switches, obstacles_of
 from optracker.analysis.estimate import Estimate
 from optracker.analysis.recipe import Recipe
 from optracker.prediction.features import FEATURES
+from optracker.prediction.options import Options
 
 _WRITERS = {
     "lightning": lightning.write_trainer,
@@ -19,7 +20,22 @@ _WRITERS = {
 }
 
 _WRITTEN = {*Recipe._fields, "gpus", "nodes", "precision"}
-_STRATEGY_NAMES = {"ddp": "ddp", "zero1": "deepspeed_stage_1"}
+_STAGES = {"zero1": 1, "zero2": 2}
+_OFFLOADING = {
+    ("deepspeed_stage_2", "optimizer"): "deepspeed_stage_2_offload",
+    ("deepspeed_stage_3", "weights"): "deepspeed_stage_3_offload",
+    ("fsdp", "weights"): "fsdp_cpu_offload",
+}
+_TITAN = "torchtitan, Megatron and NeMo Automodel have"
+_ELSEWHERE = {
+    "context_parallel": f"{_TITAN} context parallelism. A loop of your own can run forward and "
+    "backward under torch.distributed.tensor.experimental.context_parallel.",
+    "expert_parallel": f"{_TITAN} expert parallelism, and so has the Hugging Face Trainer.",
+    "pipeline_parallel": f"{_TITAN} pipelines. In a loop of your own, give each process its blocks "
+    "in a PipelineStage of torch.distributed.pipelining. The step of a Schedule1F1B then takes a "
+    "whole update's samples, in place of forward and backward. Its n_microbatches is the "
+    "accumulation.",
+}
 
 
 def code(row: Estimate) -> str:
@@ -28,6 +44,10 @@ def code(row: Estimate) -> str:
     for reason in obstacles_of(change):
         sheet.warn(f"This may fail, and is untested: {reason}.")
     _writer(change)(change)
+    context_parallel.advise(change)
+    for name in missing_switches(change):
+        if name in _ELSEWHERE and getattr(change.job, name) == 1:
+            sheet.advise(_ELSEWHERE[name])
     if change.starts_sharding and len({each.dtype for each in row.trace.parameters}) > 1:
         sheet.advise("torch 2.13 shards weights of two dtypes together. Older versions may refuse.")
     if change.starts_spreading and (splitting := sheet.mention("split", "Seed the split at")):
@@ -47,11 +67,8 @@ def trainer_args(row: Estimate) -> dict[str, Any]:
         "devices": options.gpus_per_node,
         "num_nodes": options.nodes,
     }
-    if options.gpus > 1 and options.tensor_parallel == 1:
-        arguments["strategy"] = _STRATEGY_NAMES.get(options.strategy, "fsdp")
-        if facts.deepspeed and options.is_sharded:
-            stage = {"zero1": 1, "zero2": 2}.get(options.strategy, 3)
-            arguments["strategy"] = f"deepspeed_stage_{stage}"
+    if strategy := _strategy_name(options, bool(facts.deepspeed)):
+        arguments["strategy"] = strategy
     # Where the job's own code chose the dtypes, the Trainer must not choose again.
     own_choice = facts.precision in (None, "32-true") and options.precision != "32-true"
     if "precision" in row.what_if or not own_choice:
@@ -65,6 +82,19 @@ def trainer_args(row: Estimate) -> dict[str, Any]:
     return arguments
 
 
+def _strategy_name(options: Options, has_deepspeed: bool) -> str | None:
+    """Lightning's name for the layout, if it has one."""
+    if options.ranks < options.gpus or options.expert_parallel > 1:
+        return None
+    name = "ddp" if options.strategy == "ddp" else "fsdp"
+    has_stage = has_deepspeed or options.strategy == "zero1" or options.offload == "optimizer"
+    if has_stage and options.strategy != "ddp":
+        name = f"deepspeed_stage_{_STAGES.get(options.strategy, 3)}"
+    if options.offload != "none":
+        return _OFFLOADING.get((name, options.offload))
+    return name if options.gpus > 1 else None
+
+
 def _writer(change: Change) -> Callable[[Change], None]:
     """The framework's writer, unless it has no code for this recipe."""
     framework, new = str(change.facts.framework), change.new
@@ -72,6 +102,8 @@ def _writer(change: Change) -> Callable[[Change], None]:
     if not change.facts.optimizers or (needs_deepspeed and framework not in LIGHTNING):
         return _write_in_words
     if change.splits_layers and not change.can_split_layers:
+        return _write_in_words
+    if change.has_own_layout or missing_switches(change).keys() - {"fused_kernels"}:
         return _write_in_words
     return _WRITERS.get(framework, _write_in_words)
 

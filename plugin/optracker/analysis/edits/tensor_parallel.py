@@ -44,11 +44,11 @@ def obstacles(change: Change) -> Iterator[str]:
     if change.job.tensor_parallel > 1:
         if change.differs("tensor_parallel") and not is_lightning:
             yield "the script sets its own tensor parallelism"
-        if new.ranks > 1 and change.sharder is None:
+        if new.replicas > 1 and change.sharder is None:
             yield "the script's tensor parallelism has no data parallelism beside it"
     if not change.splits_layers:
         return
-    if new.ranks > 1 and new.strategy != "fsdp":
+    if new.replicas > 1 and new.strategy != "fsdp":
         yield "tensor parallelism goes only with FSDP"
     if framework is None:
         return

@@ -1,0 +1,79 @@
+"""Expert parallelism: transformers splits the experts, and shards all else, as it loads a model."""
+
+from collections.abc import Iterator
+
+from optracker.analysis.edits import launch
+from optracker.analysis.edits.change import Change
+from optracker.analysis.edits.sheet import Code
+from optracker.trace import Trace
+from optracker.trace.caching import computed_once
+
+_WITHOUT_PLAN = ("Dbrx", "JetMoe", "Llama4", "NllbMoe", "SwitchTransformers")
+
+
+def is_used(change: Change) -> bool:
+    """Whether transformers shards the model itself, before the change or after it."""
+    sizes = change.values("expert_parallel")
+    return change.facts.framework == "transformers" and max(sizes) > 1
+
+
+def missing(change: Change) -> str | None:
+    """Why no switch gives this job the row's expert parallelism."""
+    if change.facts.framework != "transformers":
+        return "only the Hugging Face Trainer has a switch for expert parallelism"
+    if change.job.expert_parallel > 1:
+        return None
+    if change.sharder in ("deepspeed", "fsdp1"):
+        return "expert parallelism needs FSDP2, and the job is sharded otherwise"
+    if not _has_plan(change.trace):
+        return "transformers has no plan to split this model's experts"
+    return None
+
+
+def obstacles(change: Change) -> Iterator[str]:
+    new, is_new = change.new, change.differs("expert_parallel")
+    if not is_used(change):
+        return
+    if new.is_sharded and new.strategy not in ("fsdp", "hsdp"):
+        yield "transformers shards a model only fully"
+    if new.mesh.shard % new.expert_parallel or (new.gpus > 1 and not new.is_sharded):
+        yield "transformers splits the experts among the GPUs over which it shards the model"
+    if new.context_parallel > 1:
+        yield "transformers splits the experts or the sequence, and not both"
+    if new.offload != "none" and (is_new or change.differs("offload")):
+        yield "transformers starts no process group that could clip offloaded gradients"
+    if is_new and (new.quantize or new.precision == "16-mixed"):
+        yield "transformers' FSDP has neither fp16 nor quantized weights"
+
+
+def write(change: Change) -> None:
+    new, job, sheet = change.new, change.job, change.sheet
+    launch.torchrun(change)
+    if job.expert_parallel > 1 and job.mesh == new.mesh and not change.differs("offload"):
+        return
+    sizes = {"fsdp_size": new.mesh.shard, "ep_size": new.expert_parallel}
+    if new.mesh.data > 1:
+        sizes["dp_replicate_size"] = new.mesh.data
+    if new.precision == "bf16-mixed":
+        sizes["fsdp_mixed_precision"] = True
+    if new.offload != "none":
+        sizes["fsdp_cpu_offload"] = True
+    sheet.define("loading", "from transformers.distributed import DistributedConfig")
+    made = Code.call("DistributedConfig", *(f"{name}={size}" for name, size in sizes.items()))
+    sheet.argument("loading", "from_pretrained", "distributed_config", made)
+    if job.expert_parallel > 1:
+        return
+    trained = {each.dtype for each in change.trace.parameters if each.trainable}
+    if new.precision == "bf16-mixed" and trained != {"float32"}:
+        sheet.advise("Load the trained weights in fp32, as accelerate's FSDP would keep them.")
+    sheet.advise(
+        "Expert parallelism is written for transformers 5.27. It saves no optimizer, so the run "
+        "cannot be resumed. Launch it without a config of accelerate for FSDP."
+    )
+
+
+@computed_once
+def _has_plan(trace: Trace) -> bool:
+    kinds = {trace.modules.get(p.module, "") for p in trace.parameters if len(p.shape) == 3}
+    are_fused = (k.endswith("Experts") and not k.startswith(_WITHOUT_PLAN) for k in kinds)
+    return bool(trace.facts.transformers_models) and any(are_fused)

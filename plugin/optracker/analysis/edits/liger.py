@@ -1,0 +1,91 @@
+"""Fused kernels: Liger patches the models of transformers that it knows."""
+
+from collections.abc import Iterator
+
+from optracker.analysis.edits.change import NEEDS_GPU, Change
+from optracker.analysis.edits.language_model import language_model
+from optracker.prediction.features import FEATURES
+from optracker.trace import Trace
+from optracker.trace.caching import computed_once
+
+ONLY_THE_LOSS = dict.fromkeys(("rope", "rms_norm", "layer_norm", "swiglu", "geglu"), False)
+INSTALL = "Install liger-kernel. In training, the model then returns no logits."
+
+# Those of which liger-kernel 0.8 patches both the loss and the layers in a finished model.
+_TEXT = """
+    DeepseekV2 DeepseekV3 DeepseekV4 Exaone4 FalconH1 Gemma Gemma2 Gemma3 Gemma4 Glm4 GptOss
+    HunYuanDenseV1 HunYuanMoEV1 Llama Ministral Mistral Mixtral Mllama Olmo2 Olmo3 Phi3 Qwen2 Qwen3
+    Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe SmolLM3
+"""
+_MULTIMODAL = """
+    Gemma3 Gemma4 Glm4v Glm4vMoe MuseGlimmer PaliGemma Qwen2VL Qwen2_5_VL Qwen3VL Qwen3VLMoe
+    Qwen3_5 Qwen3_5Moe
+"""
+_CLASSES = {f"{name}ForCausalLM" for name in _TEXT.split()}
+_CLASSES |= {f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()}
+
+
+def missing(change: Change) -> str | None:
+    """Why no switch gives this job the row's kernels."""
+    model, (new, old) = language_model(change.trace), change.values("fused_kernels")
+    if old and not new and (change.facts.framework != "transformers" or _is_trl(change)):
+        return "the script chooses its own kernels"
+    if not new:
+        return None
+    if model is None or model.kind not in _CLASSES:
+        return "Liger has no patch for this model"
+    if _is_trl(change):
+        return None if new is True else "TRL computes the loss in its own way"
+    if not (model.has_own_loss or old):
+        return "Liger needs a model that computes its own loss, and whose logits nothing reads"
+    if "checkpointing" not in change.names:
+        return "Liger fuses no loss in eval mode, in which from_pretrained leaves a model"
+    return "Liger would skip the output layer's adapter" if _adapts_head(change.trace) else None
+
+
+def obstacles(change: Change) -> Iterator[str]:
+    new, model = change.new, language_model(change.trace)
+    if new.tensor_parallel > 1 and (change.splits_layers or change.differs("fused_kernels")):
+        yield "Liger's kernels take no weights that tensor parallelism has split"
+    meet = change.differs("fused_kernels") or change.differs("expert_parallel")
+    if meet and new.fused_kernels is True and new.expert_parallel > 1:
+        yield "Liger's own experts would replace those that expert parallelism splits"
+    is_unit = model and model.head in (change.facts.sharded_modules or ())
+    is_own = change.sharder == "fsdp2" and not change.is_hugging_face
+    if is_unit and is_own and not change.job.fused_kernels:
+        yield "Liger never calls the output layer, so FSDP would not gather its weight"
+
+
+def is_patched(change: Change) -> bool:
+    """Whether there is code for the change. If there is none, words are printed."""
+    if not change.differs("fused_kernels"):
+        return False
+    if missing(change):
+        change.sheet.advise(FEATURES["fused_kernels"].instruction(change.new.fused_kernels))
+        return False
+    if change.job.fused_kernels is True and change.facts.framework != "transformers":
+        change.sheet.advise("Take the script's own patch of the model out.")
+    if not change.job.fused_kernels:
+        change.sheet.advise(INSTALL)
+    return True
+
+
+def lines(change: Change) -> Iterator[str]:
+    """The statements that patch the model of transformers inside `model`."""
+    if change.facts.framework == "transformers" or not is_patched(change):
+        return
+    imported = "from liger_kernel.transformers import _apply_liger_kernel_to_instance"
+    change.sheet.define("model", imported, "from transformers import PreTrainedModel")
+    yield "decoder = next(m for m in model.modules() if isinstance(m, PreTrainedModel))"
+    kept = ", ".join(f"{name}=False" for name in ONLY_THE_LOSS)
+    given = f"\n    decoder, {kept}\n" if change.new.fused_kernels == "loss" else "decoder"
+    yield f"_apply_liger_kernel_to_instance({given})  # untested: {NEEDS_GPU}"
+
+
+def _is_trl(change: Change) -> bool:
+    return change.names.get("settings") == "SFTConfig"
+
+
+@computed_once
+def _adapts_head(trace: Trace) -> bool:
+    return any("lm_head.lora_" in each.name for each in trace.parameters)
