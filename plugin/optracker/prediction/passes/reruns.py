@@ -18,7 +18,9 @@ def link_reruns(graph: Graph) -> Graph:
         node = recorded.renamed(twins)
         if node.stage in ("forward", "rerun") and (node.writes or node.action.works):
             op = graph.operations[node.op]
-            alike = first_runs[node.action.call[:2], node.reads, op.module, op.batch]
+            # A live trace shows a Python number as a tensor that the operator makes.
+            reads = tuple([value for value in node.reads if value not in node.writes])
+            alike = first_runs[node.action.call[:2], reads, op.module, op.batch]
             if node.stage == "forward":
                 alike.append(at)
             elif alike:

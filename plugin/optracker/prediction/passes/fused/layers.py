@@ -7,7 +7,7 @@ results over tensors that it no longer needs, and the rotation is in place in bo
 from functools import cache
 
 from optracker.costs.work import Work, streaming
-from optracker.prediction.graph import AUTOCAST, Action, Added, Draft, Graph, Node
+from optracker.prediction.graph import AUTOCAST, NOTHING, Action, Added, Draft, Graph, Node
 from optracker.prediction.passes.fused.flow import Flow, flow_of, put, take_out
 from optracker.prediction.passes.fused.patterns import GATE, NORM, ROTARY, Pattern, find_patterns
 from optracker.trace import Call
@@ -65,7 +65,10 @@ class _Fuser:
         reads = (*backward.given, *saved, *kept)
         at = self._place(backward.nodes, reads)
         donors = sources if kind == GATE else backward.given
-        writes, updates = self._in_place(backward.results, donors, at, gone)
+        gradients = backward.results
+        if kind == ROTARY:
+            gradients = list(map(self._laid_out, gradients))
+        writes, updates = self._in_place(gradients, donors, at, gone)
         learns = kind == NORM and len(backward.results) > 1
         action = self._action(kind, elements, dtype, True, learns)
         new = Node(action, flow.nodes[at].op, "backward", reads, writes, updates)
@@ -79,14 +82,20 @@ class _Fuser:
         """Wide tables widen a rotation, and autocast narrows it again. Each run has its cast."""
         flow, casts = self._flow, {}
         for value in results:
-            readers = flow.readers(value)
-            if len(readers) == 1 and flow.name(readers[0]) == AUTOCAST:
-                if (
-                    flow.values[copy := flow.result(readers[0])].dtype
-                    == flow.values[sources[0]].dtype
-                ):
+            if [flow.name(at) for at in flow.readers(value)] == [AUTOCAST]:
+                copy = flow.result(flow.readers(value)[0])
+                if flow.values[copy].dtype == flow.values[sources[0]].dtype:
                     casts[value] = flow.writers[copy]
         return casts
+
+    def _laid_out(self, gradient: int) -> int:
+        """A rotation in place keeps its input's layout, so no copy has to restore that."""
+        nodes = self._draft.nodes
+        copies = [at for at in self._flow.users[gradient] if nodes[at].action is not NOTHING]
+        if [self._flow.name(at) for at in copies] != ["reshape"]:
+            return gradient
+        take_out(self._draft, copies)
+        return self._flow.result(copies[0])
 
     def _place(self, positions: list[int], reads: tuple[int, ...]) -> int:
         """The first of backward's positions by which all that the kernel reads is there."""

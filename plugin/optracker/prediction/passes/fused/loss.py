@@ -24,6 +24,7 @@ _NOT_FOUND = (
 )
 _READ = "The logits are also used{}, and a fused loss makes none. The loss is predicted as it is."
 _OUTSIDE = "The job computes its loss outside the model, where Liger does not fuse it."
+_CHECKPOINTED = "The job already computes its logits under a checkpoint, so that loss is not fused."
 _METRICS = "TRL's metrics of the logits are left out, as it leaves them out under Liger."
 _VALIDATION = "The fused loss is for training. Validation and inference still make their logits."
 
@@ -98,9 +99,9 @@ def _wanted(flow: Flow, value: int, own: set[int], unused: list[int], product: i
             return _READ.format(f" by {flow.name(at)}" + (f" at {line}" if line else ""))
         unused.append(at)
         for made in flow.nodes[at].writes:
-            if _is_large(flow, made, product) or flow.name(at) in _COPIES:
-                if note := _wanted(flow, made, own, unused, product):
-                    return note
+            is_copy = _is_large(flow, made, product) or flow.name(at) in _COPIES
+            if is_copy and (note := _wanted(flow, made, own, unused, product)):
+                return note
     return None
 
 
@@ -113,12 +114,13 @@ def fuse_loss(graph: Graph, only_in_model: bool) -> Graph:
     flow, draft, notes = flow_of(graph), Draft(graph), []
     if "backward" not in graph.stages:
         return draft.finish(_VALIDATION)
-    losses = find_losses(flow)
-    for loss in losses:
+    for loss in find_losses(flow):
         runs = flow.runs(loss.nodes, flow.written(loss.nodes))
-        if runs["rerun"] or not runs["backward"]:  # It is in chunks already, or it is a metric.
-            continue
-        if only_in_model and graph.module_of(graph.nodes[loss.nodes[-1]]) is None:
+        if not any(flow.nodes[at].action.has_product for at in runs["backward"]):
+            continue  # It is only a metric.
+        if runs["rerun"]:
+            notes.append(_CHECKPOINTED)
+        elif only_in_model and graph.module_of(graph.nodes[loss.nodes[-1]]) is None:
             notes.append(_OUTSIDE)
         elif loss.obstacle:
             notes.append(loss.obstacle)
@@ -126,8 +128,9 @@ def fuse_loss(graph: Graph, only_in_model: bool) -> Graph:
             _fuse(flow, draft, loss, runs)
             if any(_is_trls(graph.operations[graph.nodes[at].op].source) for at in loss.unused):
                 notes.append(_METRICS)
-    fused = draft.finish(doubt=0.03 if draft.after else 0)
-    return replace(fused, notes=(*fused.notes, *dict.fromkeys(notes if losses else [_NOT_FOUND])))
+    is_fused = bool(draft.after)
+    fused = draft.finish(None if is_fused or notes else _NOT_FOUND, 0.03 if is_fused else 0)
+    return replace(fused, notes=(*fused.notes, *dict.fromkeys(notes)))
 
 
 def chunks_of(tokens: int, width: int, classes: int) -> int:

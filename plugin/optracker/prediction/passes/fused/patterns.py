@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from optracker.costs.arguments import integers
+from optracker.prediction.graph import AUTOCAST
 from optracker.prediction.passes.fused.flow import CAST_NAMES, Flow
 from optracker.trace import tensors_in
 
@@ -38,6 +39,7 @@ def _is_closed(flow: Flow, nodes: list[int]) -> bool:
 
 
 def _norms(flow: Flow) -> Iterator[Pattern]:
+    """Torch's own operators, and norms that are written out around a root."""
     for at in flow.named("layer_norm", "native_layer_norm", "rms_norm", "_fused_rms_norm"):
         nodes = flow.runs([at], ())["forward"]
         if sources := sorted(flow.inputs(nodes), key=flow.elements)[-1:]:
@@ -45,23 +47,29 @@ def _norms(flow: Flow) -> Iterator[Pattern]:
     for at in flow.named("rsqrt", "sqrt", "std", "pow"):
         if (source := _normalized(flow, at)) is None:
             continue
-        cast = flow.maker(source)
-        is_cast = cast is not None and flow.name(cast) in CAST_NAMES
-        for x in [*(flow.operands(cast or 0)[:1] if is_cast else ()), source]:
+        for x in (_before_cast(flow, source), source):
             nodes = _norm_around(flow, at, x, source)
-            if flow.elements(flow.result(max(nodes))) == flow.elements(source) and _is_closed(
-                flow, nodes
-            ):
-                yield Pattern(NORM, sorted(nodes), [x])
+            is_applied = flow.elements(flow.result(nodes[-1])) == flow.elements(source)
+            if is_applied and _is_closed(flow, nodes):
+                yield Pattern(NORM, nodes, [x])
                 break
+
+
+def _before_cast(flow: Flow, value: int) -> int:
+    at = flow.maker(value)
+    return flow.nodes[at].reads[0] if at is not None and flow.name(at) in CAST_NAMES else value
 
 
 def _normalized(flow: Flow, root: int) -> int | None:
     """The tensor of whose rows' second moments `root` takes the root."""
 
+    def uncast(value: int) -> int:
+        at = flow.maker(value)
+        return flow.nodes[at].reads[0] if at is not None and flow.name(at) == AUTOCAST else value
+
     def before(at: int | None) -> int | None:
         operands = [] if at is None else flow.operands(at)
-        return flow.maker(operands[0]) if len(operands) == 1 else None
+        return flow.maker(uncast(operands[0])) if len(operands) == 1 else None
 
     at = root if flow.name(root) == "std" else before(root)
     while flow.name(at) in ("add", "div", "mul"):
@@ -76,10 +84,9 @@ def _normalized(flow: Flow, root: int) -> int | None:
         if at is None or flow.name(at) not in ("pow", "square", "mul"):
             return None
     centring = before(at)
-    if centring is not None and flow.name(centring) == "sub":
-        if "mean" in [flow.name(flow.maker(value)) for value in flow.operands(centring)]:
-            at = centring
-    return next(iter(flow.operands(at)), None)
+    terms = flow.operands(centring) if centring and flow.name(centring) == "sub" else []
+    is_centred = "mean" in [flow.name(flow.maker(value)) for value in terms]
+    return next(map(uncast, terms if is_centred else flow.operands(at)), None)
 
 
 def _norm_around(flow: Flow, root: int, x: int, source: int) -> list[int]:
@@ -94,9 +101,10 @@ def _norm_around(flow: Flow, root: int, x: int, source: int) -> list[int]:
                 continue
             if flow.elements(value) <= 1:
                 continue
-            names = (*_AFTER_MOMENTS, *_MOMENTS, "pow", "square")
-            is_part = maker is not None and depth and flow.name(maker) in names
-            if not is_part or (more := ancestors(maker or 0, depth - 1)) is None:
+            names = (*_AFTER_MOMENTS, *_MOMENTS, AUTOCAST, "pow", "square")
+            if maker is None or not depth or flow.name(maker) not in names:
+                return None
+            if (more := ancestors(maker, depth - 1)) is None:
                 return None
             found |= more
         return found
@@ -128,12 +136,13 @@ def _rotations(flow: Flow) -> Iterator[Pattern]:
             nodes = _by_halves(flow, at, makers) if names == ["add", "sub"] else []
         if not nodes:
             continue
-        while flow.name(cast := flow.only_reader(max(nodes))) in CAST_NAMES:
-            nodes.append(cast or 0)
+        while (cast := flow.only_reader(max(nodes))) and flow.name(cast) in CAST_NAMES:
+            nodes.append(cast)
         for value in flow.learned.intersection(flow.inputs(nodes)):
-            cast = flow.maker(value)
-            if flow.name(cast) in CAST_NAMES and set(flow.readers(value)) <= set(nodes):
-                nodes += [cast or 0] if flow.values[value].dtype == "float32" else []
+            narrow = flow.values[_before_cast(flow, value)]
+            is_widened = narrow.size_bytes < flow.values[value].size_bytes
+            if is_widened and set(flow.readers(value)) <= set(nodes):
+                nodes += flow.writers[value][:1]
         sources = [value for value in flow.inputs(nodes) if value in flow.learned]
         if len(sources) == 1 and _is_closed(flow, nodes):
             yield Pattern(ROTARY, sorted(nodes), sources)
@@ -157,7 +166,7 @@ def _by_rotated_half(flow: Flow, total: int, products: list[int | None]) -> list
 
 
 def _by_halves(flow: Flow, join: int, halves: list[int | None]) -> list[int]:
-    products = [flow.maker(value) for at in halves for value in flow.operands(at or 0)]
+    products = [flow.maker(v) for at in halves if at is not None for v in flow.operands(at)]
     if len(products) != 4 or any(_scaled(flow, at) is None for at in products):
         return []
     return [at for at in (*products, *halves, join) if at is not None]
