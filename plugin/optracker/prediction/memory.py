@@ -87,6 +87,7 @@ class Memory(_Parts):
         not_split_bytes: What a profile tells only as a total. It counts in `activations_bytes`,
             although the gradients and the optimizer's state are in it too.
         in_validation: Whether the peak is that of a validation batch.
+        rank: Under pipeline parallelism, the fullest one. The first has the first stage.
     """
 
     allocated_bytes: int
@@ -94,6 +95,7 @@ class Memory(_Parts):
     growth_bytes: int = 0
     not_split_bytes: int = 0
     in_validation: bool = False
+    rank: int = 0
     # Searches ask only for the totals, so the tensors are listed on demand.
     list_holders: Callable[[], list[Holder]]
     list_moments: Callable[[], list[Moment]]

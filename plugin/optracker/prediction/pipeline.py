@@ -10,6 +10,7 @@ from optracker.prediction.graph.build import build_graph
 from optracker.prediction.graph.fold import fold_blocks
 from optracker.prediction.libraries import Libraries, libraries_of
 from optracker.prediction.options import Options
+from optracker.prediction.passes.parallel.stages import PipelinedRewrite
 from optracker.prediction.resolving import recorded_options
 from optracker.trace import Step, Trace
 from optracker.trace.caching import computed_once
@@ -23,17 +24,40 @@ def graph_of(
     Args:
         last: The what-if after whose passes to stop.
     """
-    step = Rewrite(trace, options, recorded_options(trace), libraries, folded_graphs(trace)[number])
+    step = rewrite_of(trace, number, options, libraries)
+    run_features(step, last=last)
+    return step.graph
+
+
+def rewrite_of(trace: Trace, number: int, options: Options, libraries: Libraries) -> Rewrite:
+    """The step without the work of the recorded what-ifs, ready for the passes."""
+    kind = PipelinedRewrite if options.pipeline_parallel > 1 else Rewrite
+    step = kind(trace, options, recorded_options(trace), libraries, folded_graphs(trace)[number])
     for feature in FEATURES.values():
         feature.undo(step)
-    for name, feature in FEATURES.items():
-        feature.apply(step)
+    return step
+
+
+def run_features(step: Rewrite, after: str | None = None, last: str | None = None) -> None:
+    """Run the passes of the what-ifs that follow `after`, up to those of `last`.
+
+    A fix's passes follow those of their what-if, so they belong to the next such call.
+    """
+    names = list(FEATURES)
+    previous = after
+    for name in names[names.index(after) + 1 if after else 0 :]:
+        _run_fixes(step, previous)
+        FEATURES[name].apply(step)
         if name == last:
-            break
-        for function, arguments, after in options.passes:
-            if after == name:
-                step.apply(function, *arguments)
-    return step.graph
+            return
+        previous = name
+    _run_fixes(step, previous)
+
+
+def _run_fixes(step: Rewrite, what_if: str | None) -> None:
+    for function, arguments, after in step.options.passes:
+        if after == what_if:
+            step.apply(function, *arguments)
 
 
 def graph_after(trace: Trace, number: int, options: Options, device: Device, last: str) -> Graph:

@@ -37,6 +37,7 @@ from optracker.prediction.run_length import RunLength
 from optracker.prediction.simulate.memory import measured_memory, peak_memory
 from optracker.prediction.simulate.modelled import TimedStep, launches, time_graph
 from optracker.prediction.simulate.replay import Task
+from optracker.prediction.simulate.stage_memory import fullest_memory
 from optracker.prediction.simulate.totals import (
     Totals,
     add_up,
@@ -44,6 +45,7 @@ from optracker.prediction.simulate.totals import (
     step_weights,
     tokens_per_batch,
 )
+from optracker.prediction.stages import Pipeline, PipelinedStep, pipeline_notes, pipeline_of
 from optracker.prediction.timing import coefficients
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.hardware import peak_tflops
@@ -130,6 +132,9 @@ class _Predictor:
         self._batches = (
             (options.batch_size or 1) / (recorded.batch_size or 1) * options.accumulation
         )
+        self._tokens_ratio = self._batches
+        if options.sequence_length and recorded.sequence_length:
+            self._tokens_ratio *= options.sequence_length / recorded.sequence_length
         samples_ratio = self._batches / recorded.accumulation
         batches_ratio = options.accumulation / recorded.accumulation
         work = HostWork.of(measured, batches_ratio, samples_ratio)
@@ -150,7 +155,14 @@ class _Predictor:
             as_recorded = self._timed(origin.device, recorded_options(trace))
             anchored = anchor_steps(trace, steps, as_recorded, origin, gpu, options)
         modelled = steps
-        self._steps = steps = anchored.steps if anchored else steps
+        steps = anchored.steps if anchored else steps
+        if options.pipeline_parallel > 1:
+            steps = self._pipelined(steps, modelled)
+            modelled = self._pipelined(modelled, modelled) if anchored else steps
+        self._steps = steps
+        bubble_ms = self._mean(
+            [s.replay.bubble_ms if isinstance(s, PipelinedStep) else 0.0 for s in steps]
+        )
 
         totals, run_time_ms = add_up(steps), self._run_time_ms()
         loaded_ms = self._run_time_ms("host_work") if self._work.time_ms else run_time_ms
@@ -160,10 +172,13 @@ class _Predictor:
         communicates = any(step.replay.transfers for step in steps)
         exposed_ms = run_time_ms - self._run_time_ms("communication") if communicates else 0.0
         computing_ms = totals.device_ms - (anchored.collectives_ms if anchored else 0.0)
-        idle_ms = max(run_time_ms - exposed_ms - computing_ms, 0.0)
+        idle_ms = max(run_time_ms - exposed_ms - bubble_ms - computing_ms, 0.0)
         data_wait_ms = max(self._loading.wait_ms, loaded_ms - fed_step_ms)
-        times_ms = {"run_time_ms": run_time_ms, "idle_ms": idle_ms, "exposed_ms": exposed_ms}
+        # The bubble is the other stages' work, so it is as unsure as theirs.
+        busy_ms = run_time_ms - bubble_ms
+        times_ms = {"run_time_ms": busy_ms, "idle_ms": idle_ms, "exposed_ms": exposed_ms}
         log_ratio = self._spread(anchored, totals, **times_ms)
+        exposed_ms += bubble_ms
         low_ms, high_ms = range_ms(run_time_ms, log_ratio, *self._by_links_ms(communicates))
         high_ms = max(high_ms, self._loading.slowest_ms)
         if not (
@@ -192,6 +207,8 @@ class _Predictor:
             if anchored
             else unanchored_notes(trace, asked=anchor)
         )
+        if isinstance(steps[0], PipelinedStep):
+            remarks += pipeline_notes(steps[0].pipeline, bubble_ms / (run_time_ms or 1))
         remarks += notes.of_job(trace, self._machine, options)
         remarks += [*self._crowding.notes(), *self._loading.notes(run_time_ms)]
         was_busy = anchored is not None and anchored.is_repeat and was_always_busy(trace.facts)
@@ -206,14 +223,13 @@ class _Predictor:
             high_ms=high_ms,
             fed_step_ms=fed_step_ms,
             samples_per_step=samples,
-            tokens_per_step=self._mean(tokens) * self._batches * options.ranks or None,
+            tokens_per_step=self._mean(tokens) * self._tokens_ratio * options.ranks or None,
             device_time_ms=totals.device_ms,
             host_time_ms=totals.host_ms,
             data_wait_ms=data_wait_ms,
             host_work_ms=self._work.time_ms,
-            communication_ms=self._mean(
-                [sum(t.duration_ms for t in s.replay.transfers) for s in steps]
-            ),
+            communication_ms=bubble_ms
+            + self._mean([sum(t.duration_ms for t in s.replay.transfers) for s in steps]),
             exposed_communication_ms=exposed_ms,
             bound_by=bound_by(
                 totals, self._work.time_ms, run_time_ms, data_wait_ms, exposed_ms, idle_ms, was_busy
@@ -250,6 +266,19 @@ class _Predictor:
             time_graph(step, graph, libraries, target, self._fitted, self._machine)
             for step, graph in graphs
         ]
+
+    def _pipelined(self, whole: list[TimedStep], modelled: list[TimedStep]) -> list[TimedStep]:
+        trace, options = self._trace, self._options
+        libraries = libraries_of(trace, self._gpu, options)
+        on = libraries, target_of(self._gpu, options.torch_version), self._fitted, self._machine
+        return [
+            PipelinedStep(self._pipeline(number), each, by_model, on)
+            for number, (each, by_model) in enumerate(zip(whole, modelled, strict=True))
+        ]
+
+    def _pipeline(self, number: int) -> Pipeline:
+        trace, options = self._trace, self._options
+        return pipeline_of(trace, number, options, libraries_of(trace, self._gpu, options))
 
     def _mean(self, figures: Sequence[float]) -> float:
         return sum(
@@ -315,14 +344,20 @@ class _Predictor:
         has_dataflow = all(step.graph.has_dataflow for step in (*steps, *validation))
         if has_dataflow and facts.graphed_reserved_bytes is None:
             held = [each.holder(None) for each in kept if each.recorded.in_validation]
-            peaks = [peak_memory(step.graph, gpu, gpus) for step in steps]
-            for step in validation:
-                peaks.append(peak_memory(step.graph, gpu, gpus).holding(held))
+            peaks = [self._peak(*each) for each in enumerate(steps)]
+            for each in enumerate(validation, len(steps)):
+                peaks.append(self._peak(*each).holding(held))
                 peaks[-1].in_validation = True
             return max(peaks, key=sum)
         if facts.peak_allocated_bytes is None or not changes_nothing(self._trace, self._options):
             return None
         return measured_memory(facts.peak_allocated_bytes, steps[0].graph, gpu, gpus)
+
+    def _peak(self, number: int, step: TimedStep) -> Memory:
+        if self._options.pipeline_parallel == 1:
+            return peak_memory(step.graph, self._gpu, self._options.gpus)
+        cut = step.pipeline if isinstance(step, PipelinedStep) else self._pipeline(number)
+        return fullest_memory(cut.stages, cut.schedule, self._gpu, self._options.gpus)
 
     def _peak_tflops(self, totals: Totals) -> float:
         """The peak of the precision asked for, unless most products run in a faster one."""

@@ -93,7 +93,8 @@ def anchor_steps(
     change = _change(trace, origin.device, target, options)
     keeps_order = all(getattr(options, name) == getattr(recorded, name) for name in _REORDERING)
     keeps_order &= not options.passes
-    measured = zip(trace_roles(trace), timelines, step_weights(modelled), strict=True)
+    shares = [weight / options.pipeline_parallel for weight in step_weights(modelled)]
+    measured = zip(trace_roles(trace), timelines, shares, strict=True)
     for on_target, on_origin, (roles, timeline, share) in zip(
         modelled, as_recorded, measured, strict=True
     ):

@@ -34,12 +34,16 @@ class Accumulation(Feature):
         return {self.name: trace.facts.accumulation or 1 + max(batches, default=0)}
 
     def undo(self, step: Rewrite) -> None:
-        if step.trains and step.changes(self.name) and step.recorded.accumulation > 1:
+        if self._is_rebuilt(step) and step.recorded.accumulation > 1:
             step.apply(first_batch)
 
     def apply(self, step: Rewrite) -> None:
-        if step.trains and step.changes(self.name) and step.options.accumulation > 1:
+        if self._is_rebuilt(step) and step.options.accumulation > 1:
             step.apply(accumulate, step.options.accumulation)
+
+    def _is_rebuilt(self, step: Rewrite) -> bool:
+        """A pipeline's stages are cut from one batch."""
+        return step.trains and (step.changes(self.name) or step.options.pipeline_parallel > 1)
 
     def what_ifs(self, move: Move, options: Options) -> dict[str, Any]:
         return {self.name: 1, "batch_size": (options.batch_size or 1) * options.accumulation}

@@ -1,13 +1,13 @@
 """One GPU's peak memory: the values that are alive at once, and allowances for the rest."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from optracker.devices import Device
 from optracker.devices.builtin import traits_of
-from optracker.prediction.graph import HOST, Graph, Value
+from optracker.prediction.graph import HOST, UNKNOWN, Graph, Value
 from optracker.prediction.graph.unfold import stretches
 from optracker.prediction.memory import NOT_SPLIT, Holder, Memory, Moment
 from optracker.prediction.simulate.holders import Alive, holders_of, role_of
@@ -33,7 +33,7 @@ _PARTS = {
 }
 
 
-class _Peak(NamedTuple):
+class Peak(NamedTuple):
     """The moment at which the most memory is alive.
 
     Attributes:
@@ -47,7 +47,7 @@ class _Peak(NamedTuple):
     largest_bytes: float = 0
 
 
-_Life = tuple[Value, int, float, int, float, int]
+Life = tuple[Value, int, float, int, float, int]
 """A value, the node that allocates it with the bytes, and the node that frees it with the bytes.
 
 The value's number comes last. Node -1 is the step's start, and the one after the last is its end.
@@ -60,8 +60,15 @@ def context_bytes(device: Device) -> int:
 
 
 def peak_memory(graph: Graph, device: Device, gpus: int) -> Memory:
-    memory = _with_allowances(_peak(graph), WORKSPACE_BYTES, device, gpus)
-    memory.list_holders, memory.list_moments = partial(_holders, graph), partial(_course, graph)
+    return memory_at(_peak(graph), graph, partial(lives_of, graph), device, gpus)
+
+
+def memory_at(
+    peak: Peak, graph: Graph, lives: Callable[[], list[Life]], device: Device, gpus: int
+) -> Memory:
+    memory = _with_allowances(peak, WORKSPACE_BYTES, device, gpus)
+    memory.list_holders = lambda: _holders(graph, lives())
+    memory.list_moments = lambda: _course(graph, lives())
     return memory
 
 
@@ -76,7 +83,7 @@ def measured_memory(allocated_bytes: int, graph: Graph, device: Device, gpus: in
     parts = [weights_bytes, 0, 0, allocated_bytes - weights_bytes, 0]
     reserved_bytes = graph.facts.graphed_reserved_bytes  # which has the allocator's slack in it
     pools_bytes = reserved_bytes / (1 + SLACK) if reserved_bytes else allocated_bytes
-    memory = _with_allowances(_Peak(parts, pools_bytes), 0, device, gpus)
+    memory = _with_allowances(Peak(parts, pools_bytes), 0, device, gpus)
     memory.not_split_bytes = memory.activations_bytes
     memory.list_holders, memory.list_moments = partial(holders_of, graph, weights), list
     memory.steady += (Holder(memory.not_split_bytes, NOT_SPLIT),)
@@ -84,21 +91,24 @@ def measured_memory(allocated_bytes: int, graph: Graph, device: Device, gpus: in
 
 
 @computed_once
-def _peak(graph: Graph) -> _Peak:
-    lives = _lives(graph)
-    total_bytes, *moment = _highest(graph, lives)
+def _peak(graph: Graph) -> Peak:
+    return peak_of(graph, lives_of(graph))
+
+
+def peak_of(graph: Graph, lives: list[Life]) -> Peak:
+    total_bytes, *moment = highest(graph, lives)
     parts = [0.0] * len(Memory._fields)
-    for life, alive_bytes in zip(lives, _alive_bytes(graph, lives, *moment), strict=True):
+    for life, alive_bytes in zip(lives, bytes_alive(graph, lives, *moment), strict=True):
         parts[_PARTS[life[0].role]] += alive_bytes
 
     if len(streams := {value.stream for value in graph.values} - {HOST}) > 1:
         pools = ([life for life in lives if life[0].stream == stream] for stream in streams)
-        total_bytes = sum(_highest(graph, pool)[0] for pool in pools)
+        total_bytes = sum(highest(graph, pool)[0] for pool in pools)
     made = [value for value, first, *_ in lives if first >= 0 and value.role == "activation"]
-    return _Peak(parts, total_bytes, max([value.size_bytes for value in made], default=0))
+    return Peak(parts, total_bytes, max([value.size_bytes for value in made], default=0))
 
 
-def _alive_bytes(graph: Graph, lives: list[_Life], node: int, copy: int) -> Iterator[float]:
+def bytes_alive(graph: Graph, lives: list[Life], node: int, copy: int) -> Iterator[float]:
     """The bytes of each life while a node runs for one copy of its block."""
     ended = [0] * (len(graph.nodes) + 1) + [1]  # how often each node has run to its end by then
     for positions, copies in stretches(graph):
@@ -110,38 +120,40 @@ def _alive_bytes(graph: Graph, lives: list[_Life], node: int, copy: int) -> Iter
         yield made_bytes * (ended[first] + (first == node >= 0)) - freed_bytes * ended[last]
 
 
-def _holders(graph: Graph) -> list[Holder]:
-    lives = _lives(graph)
-    sizes = _alive_bytes(graph, lives, *_highest(graph, lives)[1:])
+def _holders(graph: Graph, lives: list[Life]) -> list[Holder]:
+    return holders_among(graph, lives, bytes_alive(graph, lives, *highest(graph, lives)[1:]))
+
+
+def holders_among(graph: Graph, lives: list[Life], sizes: Iterable[float]) -> list[Holder]:
+    """`sizes` are the bytes of each life. One without a value is left out."""
     alive = (
         Alive(number, graph.nodes[first] if first >= 0 else None, round(size / value.size_bytes))
         for (value, first, *_, number), size in zip(lives, sizes, strict=True)
-        if size
+        if size and number != UNKNOWN
     )
     return holders_of(graph, alive)
 
 
-def _course(graph: Graph) -> list[Moment]:
+def _course(graph: Graph, lives: list[Life]) -> list[Moment]:
     """Each of the step's equal stretches is shown by its highest moment."""
-    lives = _lives(graph)
-    peak = _highest(graph, lives)[1:]
+    peak = highest(graph, lives)[1:]
     made, freed = ([Counter[str]() for _ in range(len(graph.nodes) + 2)] for _ in range(2))
     for value, first, made_bytes, last, freed_bytes, _ in lives:
         made[first][role_of(value.role)] += round(made_bytes)
         freed[last][role_of(value.role)] += round(freed_bytes)
     runs = [(at, copy) for ats, copies in stretches(graph) for copy in range(copies) for at in ats]
-    alive, highest = made[-1], dict[int, tuple[tuple[bool, int], Moment]]()
+    alive, shown = made[-1], dict[int, tuple[tuple[bool, int], Moment]]()
     for place, (at, copy) in enumerate(runs):
         alive.update(made[at])
         height, number = ((at, copy) == peak, alive.total()), place * _MOMENTS // len(runs)
-        if number not in highest or height > highest[number][0]:
+        if number not in shown or height > shown[number][0]:
             node = graph.nodes[at]
             fold = graph.standing.get(node.op)
             op = graph.operations[fold.twins[node.op][copy] if fold else node.op]
             moment = Moment(place / len(runs), dict(alive), node.stage, op.module, op, height[0])
-            highest[number] = height, moment
+            shown[number] = height, moment
         alive.subtract(freed[at])
-    return [moment for _, moment in highest.values()]
+    return [moment for _, moment in shown.values()]
 
 
 def _spans(graph: Graph) -> list[tuple[int, int, int]]:
@@ -161,7 +173,7 @@ def _spans(graph: Graph) -> list[tuple[int, int, int]]:
     return spans + [(value, -1, last_use[value]) for value in early]
 
 
-def _lives(graph: Graph) -> list[_Life]:
+def lives_of(graph: Graph) -> list[Life]:
     """A folded block's nodes run once for each copy. A node outside the row handles all copies."""
     outer = {op: fold for fold in graph.folds for op in fold.outer}
     standing = [*(graph.standing.get(node.op) for node in graph.nodes), None, None]
@@ -183,7 +195,7 @@ def _lives(graph: Graph) -> list[_Life]:
     return lives
 
 
-def _highest(graph: Graph, lives: list[_Life]) -> tuple[float, int, int]:
+def highest(graph: Graph, lives: list[Life]) -> tuple[float, int, int]:
     """The most bytes that are alive at once, with the node and the copy of its block."""
     made, freed = [0.0] * (len(graph.nodes) + 2), [0.0] * (len(graph.nodes) + 2)
     for _, first, made_bytes, last, freed_bytes, _ in lives:
@@ -206,7 +218,7 @@ def _highest(graph: Graph, lives: list[_Life]) -> tuple[float, int, int]:
     return peak
 
 
-def _with_allowances(peak: _Peak, workspace_bytes: int, device: Device, gpus: int) -> Memory:
+def _with_allowances(peak: Peak, workspace_bytes: int, device: Device, gpus: int) -> Memory:
     tensors = peak.parts[:-1]  # the buffers count with the allowances
     allocated_bytes = sum(peak.parts) + workspace_bytes
     reserved_bytes = (peak.pools_bytes + workspace_bytes) * (
