@@ -37,6 +37,18 @@ def attend(shape: Attention, dtype: str) -> Work:
     return Work("attention", dtype, flops, moved_bytes, scores, shape)
 
 
+def lengthened(shape: Attention, queries: int, keys: int) -> Attention:
+    """The same attention at other lengths. Under a window, `shape.keys` are those of a query."""
+    if shape.backend != "flash" or shape.keys >= shape.queries:
+        return shape._replace(queries=queries, keys=keys)
+    # The first queries see less than the window, so that their mean is w - w * (w - 1) / 2q.
+    middle = shape.queries + 0.5
+    window = min(middle - math.sqrt(max(middle**2 - 2 * shape.queries * shape.keys, 0)), queries)
+    keys = max(round(window - window * (window - 1) / (2 * queries)), 1)
+    kv_heads = max(round(shape.kv_heads * shape.keys * queries / shape.queries / keys), 1)
+    return shape._replace(queries=queries, keys=keys, kv_heads=kv_heads)
+
+
 def _has_dense_rows(spec: TensorSpec) -> bool:
     return not spec.strides or spec.shape[-1] == 1 or spec.strides[-1] == 1
 

@@ -13,11 +13,16 @@ _REPEATS = ("aten::expand", "aten::repeat")
 
 
 def name_axes(graph: Graph) -> Graph:
-    """Set `Value.axes`. A pass that resizes runs right after it, so that no value lacks them."""
+    """Name the batch. A pass that resizes runs right after it, so that no value lacks it.
+
+    A value that has the sequence was named before that was resized, and stays as it is.
+    """
     batched = _batched_values(graph)
     powers = dict.fromkeys(batched, 1) | Samples(graph, batched).powers
     values = [
-        value._replace(axes=_BATCH * powers[at]) if at in powers else value
+        value._replace(axes=_BATCH * powers[at])
+        if at in powers and "sequence" not in value.axes
+        else value
         for at, value in enumerate(graph.values)
     ]
     return replace(graph, values=values)
@@ -68,8 +73,13 @@ def _batched_values(graph: Graph) -> set[int]:
 def _makes_batch(graph: Graph, node: Node) -> bool:
     """Whether it gives each sample a row: of a mask, of a first state or of a class token."""
     call, size = node.action.call, graph.facts.batch_size
+    if call.name == "aten::repeat" and size != 1 and integers(call, 1) == (size, 1, 1):
+        return True
     if call.name in _REPEATS:
         sizes, shapes = integers(call, 1), (tensor.shape for tensor in tensors_in(call.inputs))
         is_one_row = all(shape[:1] == (1,) or len(shape) < len(sizes) for shape in shapes)
         return is_one_row and size != 1 and sizes[:1] == (size,)
+    expanded = (t for t in tensors_in(call.inputs) if t.strides and not t.strides[0])
+    if size != 1 and any(len(each.shape) > 1 and each.shape[0] == size for each in expanded):
+        return True
     return call.name in _FACTORIES and size != 1 and integers(call, 0)[:1] == (size,)

@@ -46,7 +46,7 @@ def seen_in(spec: TensorSpec, places: Iterable[Place]) -> tuple[Seen, ...]:
     for stride, samples in places:
         spans = [
             (min(step * size, stride * samples) / max(step, stride), -dim, step)
-            for dim, (size, step) in enumerate(zip(spec.shape, _strides(spec), strict=True))
+            for dim, (size, step) in enumerate(zip(spec.shape, strides_of(spec), strict=True))
             if step
         ]
         spanned, dim, step = max(spans, default=(0, 0, 1))
@@ -56,7 +56,7 @@ def seen_in(spec: TensorSpec, places: Iterable[Place]) -> tuple[Seen, ...]:
 
 
 def places_of(spec: TensorSpec, axes: Iterable[Seen]) -> tuple[Place, ...]:
-    strides = _strides(spec)
+    strides = strides_of(spec)
     return tuple(Place(strides[dim] * inner, samples) for dim, inner, samples in axes)
 
 
@@ -89,7 +89,7 @@ def factors(call: Call) -> tuple[tuple[int, TensorSpec], tuple[int, TensorSpec]]
     left, (at, right) = matrices
     if call.name == "aten::linear" or call.name in _DISTANCES:
         shape, strides = (
-            (*each[:-2], each[-1], each[-2]) for each in (right.shape, _strides(right))
+            (*each[:-2], each[-1], each[-2]) for each in (right.shape, strides_of(right))
         )
         right = right._replace(shape=shape, strides=strides)
     return left, (at, right)
@@ -162,7 +162,7 @@ def reduced_dims(call: Call, rank: int) -> set[int]:
 
 def is_spread_over(operand: Operand, other: Operand) -> bool:
     """Whether `operand` is the same all along one of the other's batch axes."""
-    shape, strides = operand.spec.shape, _strides(operand.spec)
+    shape, strides = operand.spec.shape, strides_of(operand.spec)
     return any(
         -dim > len(shape) or shape[dim] == 1 or not strides[dim]
         for dim, _, _ in _from_the_right(other)
@@ -184,7 +184,7 @@ def common_shape(shapes: Iterable[tuple[int, ...]]) -> tuple[int, ...] | None:
     return tuple(max(sizes, default=1) for sizes in reversed(columns))
 
 
-def _strides(spec: TensorSpec) -> tuple[int, ...]:
+def strides_of(spec: TensorSpec) -> tuple[int, ...]:
     if spec.strides is not None and len(spec.strides) == len(spec.shape):
         return spec.strides
     return tuple(math.prod(spec.shape[dim + 1 :]) for dim in range(len(spec.shape)))

@@ -14,7 +14,7 @@ from optracker.prediction.graph import UNKNOWN, Action, Draft, Graph, Node
 from optracker.prediction.graph.axes import name_axes, values_with
 from optracker.prediction.graph.layout import factors
 from optracker.prediction.options import Options
-from optracker.prediction.passes.resizing import resized
+from optracker.prediction.passes.resizing import resized, with_lookup_launches
 from optracker.trace import Trace, tensors_in
 
 _NOTABLE_SHARE = 0.01
@@ -38,7 +38,8 @@ class BatchSize(Feature):
         """Validation keeps its own batch."""
         if step.changes(self.name) and (step.trains or not step.trace.validation):
             ratio = (step.options.batch_size or 1) / (step.recorded.batch_size or 1)
-            step.apply(name_axes)
+            if not any(value.axes for value in step.graph.values):  # as a new length leaves them
+                step.apply(name_axes)
             step.apply(change_batch_size, ratio)
 
     def phrase(self, options: Options) -> str | None:
@@ -68,6 +69,8 @@ def change_batch_size(graph: Graph, ratio: float) -> Graph:
             draft.nodes[at] = node.doing(
                 scaled(node.action, ratio, *fixed_sizes(graph, node, batched))
             )
+        if any("sequence" in graph.values[value].axes for value in node.reads[:1]):
+            draft.nodes[at] = node.doing(with_lookup_launches(draft.nodes[at].action))
     apart = [node for node in graph.nodes if batched.isdisjoint(node.reads + node.writes)]
     fixed = _product_flops(graph, apart) / (_product_flops(graph, graph.nodes) or 1)
     if fixed < _NOTABLE_SHARE:

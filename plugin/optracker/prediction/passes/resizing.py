@@ -7,6 +7,7 @@ from optracker.costs import Work
 from optracker.costs.convolution import convolve
 from optracker.costs.work import Attention, Convolution, Matmul, Rows
 from optracker.prediction.graph import Action
+from optracker.trace import tensors_in
 
 
 def resized(work: Work, ratio: float, side: str = "batch") -> Work:
@@ -35,6 +36,15 @@ def resized(work: Work, ratio: float, side: str = "batch") -> Work:
 
 def resized_action(action: Action, ratio: float) -> Action:
     return replace(action, works=tuple(resized(work, ratio) for work in action.works))
+
+
+def with_lookup_launches(action: Action) -> Action:
+    """An embedding's backward sorts its indices only if they are many, as they may now be."""
+    if "embedding" not in action.call.name or [w.kind for w in action.works] != ["fill", "scatter"]:
+        return action
+    fill, sums = action.works
+    indices = sums.elements / tensors_in(action.call.inputs)[0].shape[-1]
+    return replace(action, works=(fill, sums._replace(launches=1 if indices <= 3072 else 10)))
 
 
 def _operands(shape: Matmul) -> int:
