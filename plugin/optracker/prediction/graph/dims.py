@@ -17,7 +17,7 @@ _SELECTIONS = ("nonzero", "nonzero_numpy", "masked_select", "_unique2")
 
 
 class End(NamedTuple):
-    """A dimension of a tensor. One that does not `follow` sets the others' size, and not they its."""
+    """A dimension of a tensor. If it does not `follow`, it only sets the others' size."""
 
     position: int
     spec: TensorSpec

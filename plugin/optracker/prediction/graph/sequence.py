@@ -40,7 +40,7 @@ class Table(NamedTuple):
 
 
 def starts_of(step: Step, batch_size: int | None) -> list[Start]:
-    """The lookups of the batch's token ids. A model without any has its first attention's queries."""
+    """The lookups of the batch's token ids. Without any, the first attention's queries."""
     ids = {at for at, storage in enumerate(step.storages) if storage.role == "input"}
     sees_batch, table, has_images = bool(ids), None, False
     lookups: list[Start] = []
@@ -231,6 +231,8 @@ class Sequence:
         for value in unfollowed:  # scratch memory, or what only backward reads
             grows = any(power for _, power in known)
             self.powers[value] = power_of(values[value].elements, known, int(grows))
+            if node.action.call.name == SDPA and known[3:4] == [(values[value].elements, 2)]:
+                self.powers[value] = 2  # the mask in the query's dtype
         views.update({(value, values[value].elements): self.powers[value] for value in made})
         if powers := self.product(at):
             self._products[node.forward_id] = sum(powers)

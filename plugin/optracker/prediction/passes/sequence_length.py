@@ -36,7 +36,7 @@ class SequenceLength(Feature):
     def check_trace(self, trace: Trace, options: Options, recorded: Options) -> None:
         if recorded.sequence_length is None:
             raise OpTrackerError(
-                f"sequence_length {NO_SEQUENCE}. For images of another size, trace them at that size."
+                f"sequence_length {NO_SEQUENCE}. Trace images at the size that you need."
             )
 
     def apply(self, step: Rewrite) -> None:
@@ -109,8 +109,8 @@ def _check(graph: Graph, sequence: Sequence) -> None:
     for node in graph.nodes:
         if any(work.kind in ("recurrence", "rnn_cell") for work in node.action.works):
             raise OpTrackerError(
-                f"{place_of(graph, node)} is recurrent, so the sequence cannot be resized or split. "
-                "Trace it at the length that you need."
+                f"{place_of(graph, node)} is recurrent, so the sequence cannot be resized or "
+                "split. Trace it at the length that you need."
             )
 
 
@@ -154,9 +154,11 @@ def _changed(
         # A nested kernel's tensor is no value, so it grows as one of which it is a multiple.
         parts = [power for size, power in tensors if size and not work.elements % size]
         power = power_of(work.elements, tensors, max([1, *parts]))
+        if product and work.elements == tensors[-1][0] and "baddbmm" in action.call.name:
+            power = product[-1]  # what is added is first copied into the result
         if work.kind in ("fill", "dequantize") and (work.elements, 0) in tensors:
             power = 0  # a weight's gradient is zeroed, or a weight is expanded
-        if isinstance(shape, Rows) and power and (growing[1] or not tensors[-1][1]):
+        if isinstance(shape, Rows) and power and growing[1]:
             return resized(resized(work, ratio ** (power - 1)), ratio, "length")
         return resized(work, ratio**power)
 
