@@ -191,7 +191,7 @@ NAMED = {
     "auto_find_batch_size": lambda: training_arguments(auto_find_batch_size=True),
     "zero_hpz_partition_size": lambda: with_zero(zero_hpz_partition_size=8),
     "param_persistence_threshold": lambda: with_zero(stage3_param_persistence_threshold=1e9),
-    "offload to the CPU": lambda: with_zero(cpu_offload=True),
+    "super_offload": lambda: with_zero(offload_optimizer={"device": "cpu", "super_offload": True}),
     "grad_accum_dtype": lambda: from_deepspeed({"data_types": {"grad_accum_dtype": "fp32"}}),
     "torch_autocast": lambda: from_deepspeed({"torch_autocast": {"enabled": True}}),
     "DeepSpeed's Lamb optimizer": lambda: from_deepspeed({"optimizer": {"type": "Lamb"}}),

@@ -9,7 +9,7 @@ import yaml
 from dry_scripts import traced
 from optracker import predict
 from optracker.jobs.accelerate_launch import FILE_VARIABLE
-from optracker.jobs.spec import OFFLOAD
+from optracker.jobs.mesh import ULYSSES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -176,7 +176,6 @@ def test_no_sync_is_seen(script, defers):
             LIGHTNING.format("strategy=DDPStrategy(model_averaging_period=2)"),
             "model_averaging_period",
         ),
-        (LIGHTNING.format("strategy=DeepSpeedStrategy(offload_optimizer=True)"), OFFLOAD),
         (LIGHTNING.format("strategy=type('Own', (DDPStrategy,), {})()"), "Own"),
         (
             PLAIN.format("model = fsdp.fully_shard(net(), reshard_after_forward=2)", 0),
@@ -187,8 +186,8 @@ def test_no_sync_is_seen(script, defers):
             "reshard_after_backward=False",
         ),
         (
-            ACCELERATE.format("parallelism_config=ParallelismConfig(cp_size=4)"),
-            "context parallelism",
+            ACCELERATE.format("parallelism_config=ParallelismConfig(sp_size=4)"),
+            ULYSSES,
         ),
     ],
     ids=lambda each: "" if "\n" in each else each,

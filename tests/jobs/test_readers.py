@@ -16,10 +16,14 @@ from optracker.analysis import assess
 from optracker.jobs import JobSpec
 from optracker.jobs.accelerate import from_accelerator
 from optracker.jobs.deepspeed import from_deepspeed
-from optracker.jobs.fsdp import from_fsdp1, from_mesh
+from optracker.jobs.fp8 import from_transformer_engine
+from optracker.jobs.fsdp import from_fsdp1
+from optracker.jobs.liger import from_liger
 from optracker.jobs.lightning import from_strategy
+from optracker.jobs.mesh import from_mesh
 from optracker.jobs.spec import OFFLOAD
 from optracker.jobs.transformers import from_training_arguments
+from optracker.prediction.unmodelled import may_raise_memory
 from optracker.report import logged
 from optracker.settings import Settings
 
@@ -61,15 +65,77 @@ GRAD_OP = ShardingStrategy.SHARD_GRAD_OP
         ),
         lambda: training_arguments(deepspeed=ZERO2),
         lambda: deepspeed_strategy(ZERO2),
-        lambda: from_deepspeed(
-            ' {"zero_optimization": {"stage": 2, "offload_param": {"device": 1}}}'
-        ),
+        lambda: from_deepspeed(' {"zero_optimization": {"stage": 2, "cpu_offload": true}}'),
     ],
 )
 def test_every_spelling_of_zero2_with_offload(read):
     spec = read()
 
-    assert (spec.strategy, spec.unmodelled) == ("zero2", (OFFLOAD,))
+    assert (spec.strategy, spec.unmodelled) == ("zero2", ())
+    assert spec.what_ifs == {"offload": "optimizer" if spec.deepspeed else "weights"}
+
+
+CPU = {"device": "cpu", "pin_memory": True}
+
+
+@pytest.mark.parametrize(
+    ("stage", "optimizer", "weights", "offload", "named"),
+    [
+        (3, CPU, CPU, "weights", ""),
+        (3, CPU, {"device": "none"}, "optimizer", ""),
+        (2, CPU, CPU, "optimizer", ""),
+        (0, CPU, None, None, ""),
+        (3, None, CPU, "weights", "without offload_optimizer"),
+        (3, CPU | {"ratio": 0.3}, None, "optimizer", "ratio=0.3"),
+        (3, CPU, {"device": "nvme", "nvme_path": "/nvme"}, "weights", "NVMe"),
+    ],
+)
+def test_deepspeeds_offload(stage, optimizer, weights, offload, named):
+    zero = {"stage": stage, "offload_optimizer": optimizer, "offload_param": weights}
+    spec = from_deepspeed({"zero_optimization": zero})
+
+    assert spec.what_ifs.get("offload") == offload
+    assert [named in each for each in spec.unmodelled] == ([True] if named else [])
+
+
+def test_a_live_run_is_offloaded_only_where_its_operations_do_not_show_it():
+    spec = from_fsdp1({"cpu_offload": CPUOffload(True)})
+
+    on_cpu, on_gpu = (spec.facts(is_dry=False, on_gpu=each) for each in (False, True))
+
+    assert (on_cpu["what_ifs"], on_cpu["unmodelled_settings"]) == ({"offload": "weights"}, None)
+    assert (on_gpu["what_ifs"], on_gpu["unmodelled_settings"]) == (None, (OFFLOAD,))
+    assert on_gpu["traced_what_ifs"] == {"offload": "weights"}
+
+
+@pytest.mark.parametrize(
+    ("switches", "loss", "fused", "is_named"),
+    [
+        ({}, "model", True, False),
+        ({"rope": False, "rms_norm": False, "swiglu": False}, "model", "loss", False),
+        ({"rms_norm": False}, "model", "loss", True),
+        ({"fused_linear_cross_entropy": False}, "model", None, True),
+        ({}, "script", None, True),
+        ({"fused_linear_cross_entropy": False}, None, True, False),
+    ],
+)
+def test_liger_is_credited_with_no_more_than_it_does(switches, loss, fused, is_named):
+    spec = from_liger(switches, loss)
+
+    assert spec.what_ifs.get("fused_kernels") == fused
+    assert len(spec.unmodelled) == is_named
+    assert not any(map(may_raise_memory, spec.unmodelled))
+
+
+@pytest.mark.parametrize(
+    ("kind", "fp8", "is_named"),
+    [("MXFP8BlockScaling", "mxfp8", False), ("NVFP4BlockScaling", "tensorwise", True)],
+)
+def test_transformer_engines_recipes(kind, fp8, is_named):
+    spec = from_transformer_engine(type(kind, (), {})())
+
+    assert (spec.what_ifs, spec.fp8_library) == ({"fp8": fp8}, "transformer_engine")
+    assert len(spec.unmodelled) == is_named
 
 
 def test_a_config_that_cannot_be_read_is_named():
@@ -90,14 +156,19 @@ def test_fsdps_dtypes_are_kept_unless_they_follow_the_precision():
     assert dtypes(strategies.FSDPStrategy(), MixedPrecision(torch.float32)) == ("float32",) * 2
 
 
-def test_a_dry_run_predicts_tensor_parallelism_and_a_live_one_names_it():
+def test_a_dry_run_predicts_parallelism_and_a_live_one_names_it():
     spec = JobSpec(world_size=8) | from_mesh((2, 2, 2), ("dp", "cp", "tp"))
 
     dry, live = (spec.facts(is_dry) for is_dry in (True, False))
 
-    assert (dry["what_ifs"], live["what_ifs"]) == ({"tensor_parallel": 2}, None)
-    assert dry["unmodelled_settings"] == ("context parallelism",)
-    assert live["unmodelled_settings"] == ("context parallelism", "tensor parallelism over 2 GPUs")
+    degrees = {"tensor_parallel": 2, "context_parallel": 2}
+    assert (dry["what_ifs"], dry["traced_what_ifs"]) == (degrees, None)
+    assert (live["what_ifs"], live["traced_what_ifs"]) == (None, degrees)
+    assert dry["unmodelled_settings"] is None
+    assert live["unmodelled_settings"] == (
+        "tensor parallelism over 2 GPUs",
+        "context parallelism over 2 GPUs",
+    )
 
 
 def test_predictions_follow_the_job_unless_the_settings_say_otherwise():

@@ -76,7 +76,7 @@ def test_the_trainers_arguments_become_the_facts_of_the_job(package, capsys):
         ("devices=2, strategy='deepspeed_stage_1'", {"strategy": "zero1"}),
         (
             "devices=2, strategy=DeepSpeedStrategy(stage=3, offload_optimizer=True)",
-            {"strategy": "fsdp", "unmodelled_settings": ("offload to the CPU",)},
+            {"strategy": "fsdp", "what_ifs": {"offload": "optimizer"}},
         ),
         (
             "devices=2, strategy=DeepSpeedStrategy(config={'zero_optimization': {'stage': 2}})",
@@ -103,7 +103,11 @@ def test_the_trainers_arguments_become_the_facts_of_the_job(package, capsys):
         ),
         (
             "precision='transformer-engine'",
-            {"precision": "bf16-true", "what_ifs": {"fp8": "tensorwise"}},
+            {
+                "precision": "bf16-true",
+                "what_ifs": {"fp8": "tensorwise"},
+                "fp8_library": "transformer_engine",
+            },
         ),
         ("plugins=[MixedPrecision('16-mixed', 'cuda')]", {"precision": "16-mixed"}),
         ("devices=2, sync_batchnorm=True", {"unmodelled_settings": ("sync_batchnorm",)}),

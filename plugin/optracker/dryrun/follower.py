@@ -10,7 +10,7 @@ import torch
 from optracker.capture.live.lines import Line
 from optracker.capture.session import Session
 from optracker.dryrun.failures import breaks_step, explanation
-from optracker.dryrun.remarks import missing_kernels, remarks_on
+from optracker.dryrun.remarks import liger_in, missing_kernels, parallel_by_hand, remarks_on
 from optracker.dryrun.shims.loaders import Feed, batch_tensors
 from optracker.dryrun.state import DryState
 from optracker.errors import OpTrackerError, describe
@@ -121,8 +121,9 @@ class DryFollower:
         self._is_largest = self._wants_largest
         self.report("tracing the largest batch" if self._is_largest else "tracing a step")
         self._waited = 0
+        parts = self._dry.micro_batches
         sizes = (size for feed in self._feeds if feed.is_open for size in feed.batch_sizes)
-        self._batch = self._batch or BatchShapes.of(batch, sizes)
+        self._batch = self._batch or BatchShapes.of(batch, (n // parts for n in sizes))
         self._ask_for_largest(not self.wants_more_kinds)  # this step's batch has been drawn
         storages.restart()
         self.session.start(1 + len(self.session.steps))
@@ -249,8 +250,9 @@ class DryFollower:
         session.steps = self._weighed_steps()
         if not all(step.operations for step in session.steps):
             raise OpTrackerError("torch's profiler recorded no operator of the traced step.")
-        for kernels in missing_kernels(session.steps):
-            dry.cannot_model(kernels)
+        for setting in (*missing_kernels(session.steps), *parallel_by_hand(session.steps, dry)):
+            dry.cannot_model(setting)
+        dry.spec |= liger_in(session.steps, dry)
         notes = [*dry.notes, *remarks_on(session.steps)]
         if dry.mode.has_sparse_gradients:
             notes.append(_SPARSE)
@@ -261,7 +263,9 @@ class DryFollower:
             dry.spec |= self._feeds[0].made_by
         facts = {"batch_size": samples, "accumulation": batches, **self._data_facts(batches)}
         trace = session.trace(**facts | dry.run_facts(self.model))
-        lengths = [feed.length // batches for feed in self._feeds if feed.length]
+        lengths = [
+            feed.length * dry.micro_batches // batches for feed in self._feeds if feed.length
+        ]
         return session.growth.completed(trace, *self.periods or (min(lengths, default=None), None))
 
     def _weighed_steps(self) -> list[Step]:

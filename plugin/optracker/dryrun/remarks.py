@@ -6,6 +6,10 @@ from collections.abc import Iterator, Sequence
 from linecache import getlines
 from pathlib import Path
 
+from optracker.dryrun.state import DryState
+from optracker.jobs import JobSpec
+from optracker.jobs.liger import from_liger
+from optracker.jobs.spec import named
 from optracker.trace import Operation, Step, tensors_in
 from optracker.trace.listing import does_no_work
 from optracker.trace.stand_ins import dependent_work
@@ -14,6 +18,8 @@ _GPU_ONLY = re.compile(
     r"""(?:(?:import|from) +|["'])(mamba[_-]ssm|causal[_-]conv1d|selective_scan_cuda|fla|natten"""
     r"""|megablocks|grouped_gemm|MultiScaleDeformableAttention)\b[. "'\n]"""
 )
+_EXCHANGE = re.compile(r"c10d\w*::(all_?to_?all|i?send|i?recv)")
+_CROSS_ENTROPY = re.compile(r"aten::(cross_entropy_loss|nll_loss)")
 _NOTABLE_BYTES = 2**20
 _NOTABLE_HOST_BYTES = 2**24  # a core needs some milliseconds for them
 _MOST_LINES = 3
@@ -42,6 +48,31 @@ def missing_kernels(steps: Sequence[Step]) -> Iterator[str]:
         if missing := sorted(name for name in named if name not in sys.modules):
             names = " and ".join(missing)
             yield f"the kernels of {names} (not installed, so {Path(file).name} fell back)"
+
+
+def parallel_by_hand(steps: Sequence[Step], dry: DryState) -> Iterator[str]:
+    """Name the parallelism that the script's own code carries out. Its trace may be a part."""
+    unfollowed = [name for name in dry.axes if name not in dry.followed_axes]
+    for name in unfollowed:
+        yield f"the script's own {named(name, dry.axes[name])} (traced with 1 on that axis)"
+    if not unfollowed and dry.world_size > 1 and _has_call(steps, _EXCHANGE):
+        yield "the script's own all-to-alls or sends (only its first GPU's part is traced)"
+    if dry.spec.what_ifs.get("accumulation", 1) > dry.micro_batches > 1:
+        yield "several runs of a pipeline's schedule in a step (predicted as one)"
+
+
+def liger_in(steps: Sequence[Step], dry: DryState) -> JobSpec:
+    """What Liger would have done. That depends on who takes the loss."""
+    if dry.liger is None:
+        return JobSpec()
+    if dry.model_takes_loss or dry.spec.what_ifs.get("fused_kernels"):
+        return from_liger(dry.liger, "model")
+    return from_liger(dry.liger, "script" if _has_call(steps, _CROSS_ENTROPY) else None)
+
+
+def _has_call(steps: Sequence[Step], name: re.Pattern[str]) -> bool:
+    calls = (call for step in steps for op in step.operations for call in op.call.walk())
+    return any(name.match(call.name) for call in calls)
 
 
 def _communicates(op: Operation) -> bool:

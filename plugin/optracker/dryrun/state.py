@@ -40,6 +40,11 @@ class DryState:
         stage: Whether `on_fit` is for the Trainer's "train" or its "predict".
         spec: What the job has asked for so far.
         fsdp2_units: The arguments of its calls of `fully_shard`.
+        axes: The true sizes of its meshes' context, expert and pipeline axes, by their what-ifs.
+        followed_axes: The what-ifs whose axes it has handed to torch, and not to code of its own.
+        micro_batches: Into how many a pipeline's schedule cuts each batch of the loader.
+        liger: The switches with which it has had Liger patch its model.
+        model_takes_loss: Whether a model of transformers has taken the loss from its labels.
         launched_with: The switches that `accelerate launch` would have set, once it is asked.
         validation_facts: How often it validates, as keywords of `RunFacts`.
         chosen: The modules of the facts "sharded_modules", "checkpointed_modules" and
@@ -61,6 +66,11 @@ class DryState:
     mode: FakeMode = field(default_factory=FakeMode)
     spec: JobSpec = field(default_factory=JobSpec)
     fsdp2_units: list[Mapping[str, Any]] = field(default_factory=list)
+    axes: dict[str, int] = field(default_factory=dict)
+    followed_axes: set[str] = field(default_factory=set)
+    micro_batches: int = 1
+    liger: dict[str, Any] | None = None
+    model_takes_loss: bool = False
     launched_with: set[str] | None = None
     validation_facts: dict[str, Any] = field(default_factory=dict)
     evaluation: Evaluation | None = None
@@ -85,7 +95,7 @@ class DryState:
     @property
     def ranks(self) -> int:
         """The number of data-parallel ranks."""
-        return max(self.world_size // (self.spec.tensor_parallel or 1), 1)
+        return max(self.world_size // self.spec.gpus_per_rank, 1)
 
     def ask(self, **what_ifs: Any) -> None:
         """Note a part of the job's recipe that the traced operations will not show."""

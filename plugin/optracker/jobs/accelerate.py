@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from optracker.jobs.accounting import OptionTable, is_off
 from optracker.jobs.ddp import from_ddp
 from optracker.jobs.deepspeed import from_deepspeed
-from optracker.jobs.fsdp import from_fsdp1, from_mesh
+from optracker.jobs.fp8 import from_torchao, from_transformer_engine
+from optracker.jobs.fsdp import from_fsdp1
+from optracker.jobs.mesh import from_mesh, ulysses
 from optracker.jobs.spec import JobSpec, is_kind
 
 ACCELERATOR = OptionTable(
@@ -56,24 +59,26 @@ PLUGINS = {
     "InitProcessGroupKwargs": OptionTable(harmless="backend init_method timeout"),
     "ProfileKwargs": OptionTable(harmless="*"),
     "AORecipeKwargs": OptionTable(
-        harmless="config module_filter_func pad_inner_dim enable_fsdp_float8_all_gather"
+        "config", "module_filter_func pad_inner_dim enable_fsdp_float8_all_gather"
     ),
     "TERecipeKwargs": OptionTable(
+        read="use_mxfp8_block_scaling",
         harmless="use_autocast_during_eval margin interval fp8_format amax_*",
-        unmodelled="override_linear_precision use_mxfp8_block_scaling",
+        unmodelled="override_linear_precision",
     ),
 }
 
 _PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp8": "bf16-mixed"}
 _WITH_GRAPHS = ("reduce-overhead", "max-autotune")
-_AXES = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 
 
 def from_accelerator(arguments: Mapping[str, Any]) -> JobSpec:
     """`arguments` are keywords of `Accelerator`, with the plugins that its variables ask for."""
     mixed = str(arguments.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION"))
-    what_ifs = {"fp8": "tensorwise"} if mixed == "fp8" else {}
-    spec = JobSpec(precision=_PRECISIONS.get(mixed), upcasts_weights=True, what_ifs=what_ifs)
+    spec = JobSpec(precision=_PRECISIONS.get(mixed), upcasts_weights=True)
+    recipes = [each for each in arguments.get("kwargs_handlers") or () if is_fp8_recipe(each)]
+    if mixed == "fp8" or recipes:
+        spec |= _from_fp8(next(iter(recipes), None))
     spec |= _from_dynamo(arguments.get("dynamo_plugin"), arguments.get("dynamo_backend"))
     deepspeed = arguments.get("deepspeed_plugin") or arguments.get("deepspeed_plugins")
     if isinstance(deepspeed, Mapping):  # one for each model
@@ -84,8 +89,12 @@ def from_accelerator(arguments: Mapping[str, Any]) -> JobSpec:
     if (fsdp := arguments.get("fsdp_plugin")) is not None:
         spec |= from_fsdp_plugin({k: v for k, v in vars(fsdp).items() if not k.startswith("_")})
     if (parallelism := arguments.get("parallelism_config")) is not None:
-        sizes = [getattr(parallelism, f"{axis}_size", None) or 1 for axis in _AXES]
-        spec |= from_mesh(sizes, _AXES) | JobSpec(strategy="hsdp" if min(sizes[:2]) > 1 else None)
+        replicas, shards, tensor, context, sequence = (
+            getattr(parallelism, f"{axis}_size", None) or 1
+            for axis in ("dp_replicate", "dp_shard", "tp", "cp", "sp")
+        )
+        spec |= from_mesh((tensor, context), ("tp", "cp")) | ulysses(sequence)
+        spec |= JobSpec(strategy="hsdp" if min(replicas, shards * context) > 1 else None)
     for plugin in (*arguments.values(), *(arguments.get("kwargs_handlers") or ())):
         if is_kind(plugin, "DistributedDataParallelKwargs"):
             spec |= from_ddp(vars(plugin))
@@ -120,6 +129,27 @@ def from_fsdp_plugin(options: Mapping[str, Any]) -> JobSpec:
 def compile_mode(mode: str | None) -> bool | str:
     """The `compile` what-if for one of the modes of `torch.compile`."""
     return "reduce-overhead" if mode in _WITH_GRAPHS else True
+
+
+def is_fp8_recipe(handler: Any) -> bool:
+    return is_kind(handler, "TERecipeKwargs", "AORecipeKwargs")
+
+
+def _from_fp8(handler: Any) -> JobSpec:
+    """Unless it is told its backend, accelerate takes torchao if that is installed."""
+    backend = os.environ.get("ACCELERATE_FP8_BACKEND", "NO").upper()
+    if handler is not None:
+        backend = "AO" if is_kind(handler, "AORecipeKwargs") else "TE"
+    elif backend == "NO":
+        backend = "TE" if find_spec("transformer_engine") and not find_spec("torchao") else "AO"
+    if backend == "AO":
+        return from_torchao(getattr(handler, "config", None))
+    if backend != "TE":
+        return from_torchao() | JobSpec(unmodelled=(f"the fp8 backend {backend}",))
+    in_blocks = getattr(handler, "use_mxfp8_block_scaling", None)
+    if in_blocks is None:
+        in_blocks = not is_off(os.environ.get("ACCELERATE_FP8_USE_MXFP8_BLOCK_SCALING"))
+    return from_transformer_engine() | JobSpec(what_ifs={"fp8": "mxfp8"} if in_blocks else {})
 
 
 def _from_dynamo(plugin: Any, backend: Any) -> JobSpec:

@@ -21,17 +21,18 @@ LAUNCH = OptionTable(
         offload_* gradient_accumulation_steps dynamo_backend dynamo_mode fsdp_version
         fsdp_sharding_strategy fsdp_reshard_after_forward fsdp_offload_params fsdp_min_num_params
         fsdp_auto_wrap_policy fsdp_transformer_layer_cls_to_wrap fsdp_activation_checkpointing*
-        fsdp_ignored_modules
+        fsdp_ignored_modules fp8_config fp8_backend fp8_use_mxfp8_block_scaling
     """,
     harmless="""
         compute_environment use_cpu debug machine_rank gpu_ids main_* rdzv_* same_network tpu_*
-        enable_cpu_affinity mpirun_config downcast_bf16 command_file commands fp8_config
+        enable_cpu_affinity mpirun_config downcast_bf16 command_file commands
         gradient_clipping zero3_* deepspeed_hostfile deepspeed_*_filter dynamo_use_*
         deepspeed_multinode_launcher deepspeed_moe_layer_cls_names fsdp_*_prefetch*
         fsdp_state_dict_type fsdp_use_orig_params fsdp_sync_module_states
-        fsdp_cpu_ram_efficient_loading
+        fsdp_cpu_ram_efficient_loading fp8_amax_* fp8_format fp8_interval fp8_margin fp8_opt_level
+        fp8_use_autocast_during_eval fp8_pad_inner_dim fp8_enable_fsdp_float8_all_gather
     """,
-    unmodelled="megatron_lm_config",
+    unmodelled="megatron_lm_config fp8_override_linear_precision",
 )
 # Each section, with the prefix of its keys and that of its variables.
 _SECTIONS = {
@@ -39,6 +40,7 @@ _SECTIONS = {
     "deepspeed_config": ("", "ACCELERATE_DEEPSPEED_"),
     "dynamo_config": ("dynamo_", "ACCELERATE_"),
     "parallelism_config": ("", ""),
+    "fp8_config": ("fp8_", "ACCELERATE_"),
 }
 _IRREGULAR_VARIABLES = {
     "fsdp_transformer_layer_cls_to_wrap": "FSDP_TRANSFORMER_CLS_TO_WRAP",

@@ -7,13 +7,15 @@ from typing import Any
 
 from optracker.errors import OpTrackerError
 from optracker.jobs.accounting import OptionTable, is_off
-from optracker.jobs.spec import OFFLOAD, JobSpec
+from optracker.jobs.mesh import parallel, ulysses
+from optracker.jobs.spec import JobSpec
 from optracker.trace.facts import DeepSpeed
 
 CONFIG = OptionTable(
     read="""
         zero_optimization bf16 bfloat16 fp16 optimizer communication_data_type data_types
-        activation_checkpointing gradient_accumulation_steps
+        activation_checkpointing gradient_accumulation_steps pipeline expert_parallel
+        sequence_parallel_size
     """,
     harmless="""
         train_batch_size train_micro_batch_size_per_gpu managed_gradient_accumulation scheduler
@@ -21,7 +23,7 @@ CONFIG = OptionTable(
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather aio checkpoint
         steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers
         flops_profiler comms_logger tensorboard wandb comet csv_monitor disable_python_gc
-        dataloader_drop_last
+        dataloader_drop_last data_parallel_size use_data_before_expert_parallelism
     """,
 )
 ZERO = OptionTable(
@@ -57,6 +59,21 @@ SECTIONS = OptionTable(
         grad_accum_dtype cpu_checkpointing
     """,
 )
+# The sections "offload_optimizer" and "offload_param".
+OFFLOAD_SECTIONS = OptionTable(
+    read="device ratio",
+    harmless="pin_memory nvme_path buffer_* max_in_cpu pipeline_* fast_init cpuadam_cores_perc",
+    unmodelled="super_offload",
+)
+PIPELINE = OptionTable(
+    read="activation_checkpoint_interval",
+    harmless="stages partition seed_layers *_partitioned use_reentrant",
+)
+EXPERT_PARALLEL = OptionTable(
+    read="enabled autoep_size",
+    harmless="preset_model *_pattern *_attr expert_w? route* score_* top_k load_balance_coeff",
+    defaults={"expert_tensor_parallel_size": 1, "use_grouped_mm": True, "comm_backend": "comm"},
+)
 
 _STRATEGIES = ("ddp", "zero1", "zero2", "fsdp")
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "bfp16": "bfloat16"}
@@ -81,6 +98,11 @@ def from_deepspeed(config: Any, precision: str | None = None) -> JobSpec:
         spec = _from_zero(config.get("zero_optimization") or {}) | CONFIG.left_of(config)
         for name in ("bf16", "bfloat16", "fp16", "data_types", "activation_checkpointing"):
             spec |= SECTIONS.left_of(config.get(name) or {})
+        spec |= PIPELINE.left_of(config.get("pipeline") or {})
+        if (experts := config.get("expert_parallel") or {}).get("enabled"):
+            spec |= parallel("expert_parallel", int(experts.get("autoep_size", 1)))
+            spec |= EXPERT_PARALLEL.left_of(experts)
+        spec |= ulysses(int(config.get("sequence_parallel_size") or 1))
         kind = (config.get("optimizer") or {}).get("type", "")
         if kind.lower() in ("adam", "adamw"):
             spec |= JobSpec(what_ifs={"optimizer": "fused"})
@@ -123,8 +145,6 @@ def _from_zero(section: Any) -> JobSpec:
     if stage not in range(len(_STRATEGIES)):
         raise ValueError(f"ZeRO has no stage {stage}.")
     unmodelled = []
-    if not is_off([zero[name] for name in zero if name.startswith(("offload_", "cpu_offload"))]):
-        unmodelled.append(OFFLOAD)
     if stage == 3 and _elements(zero, "param_persistence_threshold") > _SMALL_WEIGHT_ELEMENTS:
         unmodelled.append("param_persistence_threshold")
     # A weight stays gathered if the rest of forward and backward reach it within the distance.
@@ -138,7 +158,28 @@ def _from_zero(section: Any) -> JobSpec:
         sub_group_elements=_elements(zero, "sub_group_size"),
     )
     spec = JobSpec(strategy=_STRATEGIES[stage], deepspeed=buffers, unmodelled=tuple(unmodelled))
-    return spec | ZERO.left_of(zero)
+    return spec | _from_offload(zero, stage) | ZERO.left_of(zero)
+
+
+def _from_offload(zero: Mapping[str, Any], stage: int) -> JobSpec:
+    """Every stage of ZeRO can offload the optimizer, and only the third the weights."""
+    spec, moved = JobSpec(), []
+    for what, name, old_name, first_stage in (
+        ("optimizer", "offload_optimizer", "cpu_offload", 1),
+        ("weights", "offload_param", "cpu_offload_param", 3),
+    ):
+        section = zero.get(name) or {"device": "cpu" if zero.get(old_name) else None}
+        if stage < first_stage or is_off(device := section.get("device")):
+            continue
+        moved.append(what)
+        spec |= JobSpec(what_ifs={"offload": what}) | OFFLOAD_SECTIONS.left_of(section)
+        if getattr(device, "value", device) == "nvme":
+            spec |= JobSpec(unmodelled=("offload to NVMe (predicted as to the host's memory)",))
+        if (ratio := float(section.get("ratio", 1))) < 1:
+            spec |= JobSpec(unmodelled=(f"a partial offload (ratio={ratio:g})",))
+    if moved == ["weights"]:
+        spec |= JobSpec(unmodelled=("a partial offload (offload_param without offload_optimizer)",))
+    return spec
 
 
 def _elements(zero: Mapping[str, Any], name: str) -> int:

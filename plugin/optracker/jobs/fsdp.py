@@ -1,10 +1,10 @@
-"""The reader of torch's FSDP, in both versions, and of its device mesh."""
+"""The reader of torch's FSDP, in both versions."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from optracker.jobs.accounting import OptionTable
-from optracker.jobs.spec import OFFLOAD, JobSpec, is_kind
+from optracker.jobs.spec import JobSpec, is_kind
 
 FSDP1 = OptionTable(
     read="sharding_strategy cpu_offload mixed_precision auto_wrap_policy",
@@ -32,19 +32,18 @@ _STRATEGIES = {
     "NO_SHARD": "ddp",
     "HYBRID_SHARD": "hsdp",
 }
-_TENSOR_AXES = ("tp", "tensor_parallel", "tensor", "model")
-_UNMODELLED_AXES = {"pp": "pipeline", "cp": "context", "sp": "sequence", "ep": "expert"}
+_OFFLOADED = JobSpec(what_ifs={"offload": "weights"})
+_PARTLY_OFFLOADED = "a partial offload (of only some of FSDP's units)"
 
 
 def from_fsdp1(options: Mapping[str, Any]) -> JobSpec:
     """`options` are keywords of `FullyShardedDataParallel`. A strategy may be given by its name."""
     chosen = options.get("sharding_strategy") or "FULL_SHARD"
     name = str(getattr(chosen, "name", chosen)).upper()
-    unmodelled = [] if name in _STRATEGIES else [f"sharding_strategy={name}"]
+    unmodelled = () if name in _STRATEGIES else (f"sharding_strategy={name}",)
+    spec = JobSpec(strategy=_STRATEGIES.get(name, "hsdp"), fsdp_version=1, unmodelled=unmodelled)
     if _offloads(options.get("cpu_offload")):
-        unmodelled.append(OFFLOAD)
-    strategy = _STRATEGIES.get(name, "hsdp")
-    spec = JobSpec(strategy=strategy, fsdp_version=1, unmodelled=tuple(unmodelled))
+        spec |= _OFFLOADED
     return spec | _dtypes(options.get("mixed_precision")) | FSDP1.left_of(options)
 
 
@@ -59,28 +58,14 @@ def from_fsdp2(units: Sequence[Mapping[str, Any]]) -> JobSpec:
     elif sum(block.get("reshard_after_forward") is False for block in blocks) > len(blocks) / 2:
         strategy = "zero2"
     spec = JobSpec(strategy=strategy, fsdp_version=2) | _dtypes(units[0].get("mp_policy"))
+    offloaded = [_offloads(unit.get("offload_policy")) for unit in units if unit]
+    if any(offloaded):
+        spec |= _OFFLOADED | JobSpec(unmodelled=() if all(offloaded) else (_PARTLY_OFFLOADED,))
     for unit in units:
         spec |= FSDP2.left_of(unit)
-        if _offloads(unit.get("offload_policy")):
-            spec |= JobSpec(unmodelled=(OFFLOAD,))
         if type(ranks := unit.get("reshard_after_forward")) is int:
             spec |= JobSpec(unmodelled=(f"reshard_after_forward={ranks}",))
     return spec
-
-
-def from_mesh(shape: Sequence[int], names: Sequence[str] | None) -> JobSpec:
-    """What the axes of a `DeviceMesh` are for, as far as their names tell."""
-    spec = JobSpec()
-    for size, name in zip(shape, names or (), strict=False):
-        if size > 1 and is_tensor_axis(name):
-            spec |= JobSpec(tensor_parallel=size)
-        elif size > 1 and name in _UNMODELLED_AXES:
-            spec |= JobSpec(unmodelled=(f"{_UNMODELLED_AXES[name]} parallelism",))
-    return spec
-
-
-def is_tensor_axis(name: str) -> bool:
-    return name in _TENSOR_AXES
 
 
 def _offloads(policy: Any) -> bool:

@@ -60,8 +60,8 @@ STRATEGIES = {
     ),
 }
 PRECISION_PLUGIN = OptionTable(
-    read="precision mode dtype ignore_modules weights_dtype",
-    harmless="device scaler recipe fallback_compute_dtype",
+    read="precision mode dtype ignore_modules weights_dtype recipe",
+    harmless="device scaler fallback_compute_dtype",
     unmodelled="replace_layers",
 )
 _AVERAGES = ("WeightAveraging", "StochasticWeightAveraging")

@@ -11,10 +11,11 @@ import torch
 from torch import distributed
 from torch.nn import Module
 
-from optracker.jobs import accelerate, fsdp, lightning, transformers
+from optracker.jobs import accelerate, fsdp, lightning, mesh, transformers
 from optracker.jobs.accounting import defaults_of
 from optracker.jobs.ddp import COMM_HOOK, DDP, from_ddp
 from optracker.jobs.deepspeed import from_deepspeed
+from optracker.jobs.fp8 import from_transformer_engine
 from optracker.jobs.spec import JobSpec, is_kind
 
 _ACCELERATOR_ARGUMENTS = """
@@ -72,12 +73,26 @@ def of_process(wrappers: Iterable[Module], hugging_face_trainer: Any = None) -> 
     return spec
 
 
+def of_layouts(layouts: Iterable[Any]) -> JobSpec:
+    """What the device meshes and the pipeline schedules of this process say."""
+    spec = JobSpec()
+    for each in layouts if distributed.is_available() and distributed.is_initialized() else ():
+        if is_kind(each, "DeviceMesh"):
+            if each.size() == distributed.get_world_size():
+                spec |= mesh.from_mesh(each.shape, each.mesh_dim_names)
+        elif stages := list(filter(None, vars(each).get("_stages") or [vars(each).get("_stage")])):
+            spec |= mesh.from_pipeline(each, stages[0].group_size, len(stages))
+    return spec
+
+
 def of_model(model: Module, is_distributed: bool) -> JobSpec:
     """What only the wrapped model, and torch's own switches, show."""
     modules = dict(model.named_modules())
     syncs = is_distributed and any(is_kind(m, "SyncBatchNorm") for m in modules.values())
     spec = lightning.TRAINER.left_of({"sync_batchnorm": syncs}) | of_switches()
     spec |= transformers.from_models(model) | _of_script()
+    for module in modules.values():
+        spec |= _of_module(module)
     if any(map(_is_data_parallel, modules.values())):
         spec |= _DATA_PARALLEL
     first = {name: m for name, m in modules.items() if is_kind(m, "FullyShardedDataParallel")}
@@ -105,6 +120,22 @@ def of_switches() -> JobSpec:
     return lightning.TRAINER.left_of(switches)
 
 
+def _of_module(module: Module) -> JobSpec:
+    """What Liger, transformers or DeepSpeed has made of one module."""
+    spec, own = JobSpec(), vars(module)
+    forward = own.get("forward") or vars(type(module)).get("forward")
+    if str(getattr(forward, "__module__", "")).startswith("liger_kernel"):
+        spec |= JobSpec(traced_what_ifs={"fused_kernels": True})
+    if own.get("_device_mesh") and is_kind(module, "PreTrainedModel"):
+        config = vars(getattr(module.config, "distributed_config", None) or SimpleNamespace())
+        spec |= transformers.from_distributed_config(config, distributed.get_world_size())
+    if type(module).__module__.startswith("deepspeed") and is_kind(module, "MoE"):
+        spec |= mesh.parallel("expert_parallel", own["ep_size"])
+    if is_kind(module, "PipelineModule"):
+        spec |= mesh.parallel("pipeline_parallel", own.get("num_stages", 1))
+    return spec
+
+
 def _is_data_parallel(module: Module) -> bool:
     return isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1
 
@@ -124,8 +155,10 @@ def _of_strategy(strategy: Any, precision_plugin: Any) -> JobSpec:
     spec = JobSpec(precision=precision, sharded_modules=() if is_fsdp else None)
     if "lightning" in type(precision_plugin).__module__:  # the operations show what another does
         spec |= lightning.PRECISION_PLUGIN.left_in(precision_plugin)
+    if is_kind(precision_plugin, "TransformerEnginePrecision"):
+        spec |= from_transformer_engine(precision_plugin.recipe)
     if is_kind(strategy, "ModelParallelStrategy"):
-        spec |= fsdp.from_mesh(strategy.device_mesh.shape, strategy.device_mesh.mesh_dim_names)
+        spec |= mesh.from_mesh(strategy.device_mesh.shape, strategy.device_mesh.mesh_dim_names)
     return spec | lightning.from_strategy(strategy, precision, policy)
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from optracker.trace.facts import DeepSpeed
+from optracker.what_ifs import MODEL_PARALLEL, gpus_per_rank
 
 OFFLOAD = "offload to the CPU"
+_PARALLEL = (*MODEL_PARALLEL, "expert_parallel")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,7 @@ class JobSpec:
     planned_steps: int | None = None
     steps_follow_epochs: bool | None = None
     what_ifs: Mapping[str, Any] = field(default_factory=dict)
+    traced_what_ifs: Mapping[str, Any] = field(default_factory=dict)
     arguments: Mapping[str, Any] = field(default_factory=dict)
     sites: Mapping[str, str] = field(default_factory=dict)
     names: Mapping[str, str] = field(default_factory=dict)
@@ -57,34 +60,53 @@ class JobSpec:
 
     def __or__(self, other: "JobSpec") -> "JobSpec":
         merged = self._said() | other._said()
-        for name in ("what_ifs", "arguments", "sites", "names"):
+        for name in ("what_ifs", "traced_what_ifs", "arguments", "sites", "names"):
             merged[name] = {**getattr(self, name), **getattr(other, name)}
         merged["unmodelled"] = tuple(dict.fromkeys(self.unmodelled + other.unmodelled))
         return JobSpec(**merged)
 
-    def facts(self, is_dry: bool) -> dict[str, Any]:
+    @property
+    def gpus_per_rank(self) -> int:
+        """The GPUs that work on one batch together."""
+        tensor = {"tensor_parallel": self.tensor_parallel} if self.tensor_parallel else {}
+        return gpus_per_rank({**self.what_ifs, **self.traced_what_ifs, **tensor})
+
+    def facts(self, is_dry: bool, on_gpu: bool = False) -> dict[str, Any]:
         """Keywords of `RunFacts`.
 
         A live run's operations show its recipe. A dry run traces the plain model on one rank, so
         its facts must hold the recipe for `predict` to apply.
         """
         facts: dict[str, Any] = {"world_size": 1, "nodes": 1} | self._said()
-        what_ifs, unmodelled = dict(facts.pop("what_ifs")), facts.pop("unmodelled")
-        if (degree := facts.pop("tensor_parallel", 1)) > 1 and is_dry:
-            what_ifs["tensor_parallel"] = degree
-        elif degree > 1:
-            unmodelled += (f"tensor parallelism over {degree} GPUs",)
+        asked, traced = dict(facts.pop("what_ifs")), dict(facts.pop("traced_what_ifs"))
+        unmodelled = facts.pop("unmodelled")
+        if (degree := facts.pop("tensor_parallel", 1)) > 1:
+            asked["tensor_parallel"] = degree
+        if not is_dry:
+            traced |= {name: asked[name] for name in _PARALLEL if name in asked}
+            unmodelled += tuple(named(name, traced[name]) for name in _PARALLEL if name in traced)
+            # On a CPU, FSDP has nothing to copy, and its operations show no offload.
+            asked = {"offload": asked["offload"]} if "offload" in asked else {}
+            if asked and (on_gpu or self.deepspeed):
+                traced, unmodelled = traced | asked, (*unmodelled, OFFLOAD)
+        asked = {name: value for name, value in asked.items() if name not in traced}
         if facts["world_size"] > 1:
             facts.setdefault("strategy", "ddp")
         facts |= {name: facts[name] or None for name in ("arguments", "sites", "names")}
         return facts | {
-            "what_ifs": what_ifs if what_ifs and is_dry else None,
+            "what_ifs": asked or None,
+            "traced_what_ifs": traced or None,
             "unmodelled_settings": unmodelled or None,
         }
 
     def _said(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {name: value for name, value in values.items() if value is not None}
+
+
+def named(what_if: str, gpus: int) -> str:
+    """The words for one kind of parallelism."""
+    return f"{what_if.replace('_', ' ')}ism over {gpus} GPUs"
 
 
 def run_length(

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from optracker.jobs.accelerate import from_fsdp_plugin
 from optracker.jobs.accounting import OptionTable, is_off
 from optracker.jobs.deepspeed import from_deepspeed, loaded
+from optracker.jobs.mesh import parallel
 from optracker.jobs.spec import JobSpec, is_kind, run_length
 
 # The lists also hold the options of version 4.
@@ -15,12 +16,12 @@ TRAINING_ARGUMENTS = OptionTable(
     read="""
         num_train_epochs max_steps gradient_accumulation_steps bf16 fp16 tf32 torch_compile*
         fsdp fsdp_config fsdp_min_num_params fsdp_transformer_layer_cls_to_wrap deepspeed
-        accelerator_config parallelism_config
+        accelerator_config parallelism_config use_liger_kernel liger_kernel_config
     """,
     harmless="""
         per_*_batch_size optim optim_args optim_target_modules adafactor max_grad_norm use_cache
         *_checkpointing *_checkpointing_kwargs label_smoothing_factor neftune_noise_alpha debug
-        full_determinism average_tokens_across_devices liger_kernel_config dataloader_* label_names
+        full_determinism average_tokens_across_devices dataloader_* label_names
         remove_unused_columns train_sampling_strategy group_by_length length_column_name
         learning_rate lr_scheduler_* warmup_* weight_decay adam_* seed data_seed past_index
         eval_* evaluation_strategy *_full_eval prediction_loss_only batch_eval_metrics include_*
@@ -32,7 +33,16 @@ TRAINING_ARGUMENTS = OptionTable(
         ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
         ddp_backend ddp_timeout jit_mode_eval tpu_* mp_parameters torchdynamo
     """,
-    unmodelled="use_liger_kernel auto_find_batch_size torch_empty_cache_steps",
+    unmodelled="auto_find_batch_size torch_empty_cache_steps",
+)
+DISTRIBUTED_CONFIG = OptionTable(
+    read="""
+        tp_size tp_plan fsdp_size dp_replicate_size fsdp_cpu_offload fsdp_mixed_precision pp_size
+        ep_size enable_expert_parallel
+    """,
+    harmless="enable_sequence_parallel",
+    unmodelled="fsdp_plan ep_plan ep_implementation",
+    defaults={"ep_implementation": "all_to_all"},
 )
 # The keys of `fsdp_config` that accelerate's plugin has under another name.
 _PLUGIN_NAMES = {
@@ -67,6 +77,35 @@ def from_training_arguments(arguments: Any) -> JobSpec:
     return spec | TRAINING_ARGUMENTS.left_in(arguments, "TrainingArguments")
 
 
+def from_distributed_config(config: Mapping[str, Any], world_size: int) -> JobSpec:
+    """`config` has the fields of the `DistributedConfig` with which a model is loaded."""
+    replicas, shards, stages = (
+        config.get(f"{axis}_size") or 1 for axis in ("dp_replicate", "fsdp", "pp")
+    )
+    spans_all = config.get("tp_plan") is not None or config.get("enable_expert_parallel")
+    tensor = (
+        config.get("tp_size") or (spans_all and world_size // (replicas * shards * stages)) or 1
+    )
+    experts = config.get("ep_size") or (tensor if config.get("enable_expert_parallel") else 1)
+    spec = DISTRIBUTED_CONFIG.left_of(config) | parallel("expert_parallel", experts // tensor)
+    if (gpus := replicas * shards * stages * tensor) > 1:
+        spec |= JobSpec(world_size=gpus, upcasts_weights=False)
+    if tensor > 1:
+        spec |= JobSpec(tensor_parallel=tensor, what_ifs={"sequence_parallel": False})
+    if min(tensor, experts) > 1:
+        spec |= JobSpec(unmodelled=("whole experts on the ranks of tensor parallelism",))
+    if stages > 1:
+        spec |= parallel("pipeline_parallel", stages)
+        spec |= JobSpec(unmodelled=("transformers' pipeline (predicted as 1F1B)",))
+    if replicas * shards > 1:
+        strategy = "fsdp" if replicas == 1 else "hsdp" if shards > 1 else "ddp"
+        what_ifs = {"offload": "weights"} if config.get("fsdp_cpu_offload") else {}
+        spec |= JobSpec(strategy=strategy, fsdp_version=2, what_ifs=what_ifs)
+        if config.get("fsdp_mixed_precision"):
+            spec |= JobSpec(gather_dtype="bfloat16", reduce_dtype="float32")
+    return spec
+
+
 def from_schedule(arguments: Any, batches_per_epoch: float) -> JobSpec:
     """The run's length and its accumulation. `max_steps` beats the epochs, if it is set."""
     accumulation, by_steps = arguments.gradient_accumulation_steps, arguments.max_steps > 0
@@ -90,6 +129,8 @@ def from_models(model: Any) -> JobSpec:
     if found and all(has_switch):
         has_old_name = all(hasattr(each, f"{_SWITCH}_enable") for each in found.values())
         names["checkpointing"] = _SWITCH if has_old_name else _NEW_SWITCH
+    if len(kinds := {str(each.config.model_type) for each in found.values()}) == 1:
+        names["model_type"] = kinds.pop()
     ends = [end for each in found.values() for end in untied_embeddings(each)]
     return JobSpec(
         transformers_models=tuple(found) or None,

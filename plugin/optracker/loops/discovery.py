@@ -13,6 +13,10 @@ from optracker.capture.live.lines import frames
 
 # Where the wrappers of torch.compile, DistributedDataParallel and Fabric keep the model.
 _INNER = ("_orig_mod", "module", "_forward_module")
+_LAYOUTS = (
+    ("torch.distributed.device_mesh", "DeviceMesh"),
+    ("torch.distributed.pipelining.schedules", "_PipelineSchedule"),
+)
 
 
 class Found(NamedTuple):
@@ -22,19 +26,22 @@ class Found(NamedTuple):
         model: All modules that share a device with the trained weights: teachers and averages too.
         wrappers: The outermost module of each, and those between that and the model.
         iterators: The iterators of DataLoaders.
+        layouts: The device meshes and the pipeline schedules.
     """
 
     model: Module
     wrappers: list[Module]
     iterators: list[Any]
     scalers: list[GradScaler]
+    layouts: list[Any]
 
 
 def discover(optimizers: Iterable[torch.optim.Optimizer]) -> Found:
     weights = (w for o in optimizers for group in o.param_groups for w in group["params"])
     devices = {weight.device for weight in weights}
     iterator = torch.utils.data.dataloader._BaseDataLoaderIter
-    kinds = Module, iterator, GradScaler
+    layouts = tuple(vars(sys.modules[at])[name] for at, name in _LAYOUTS if at in sys.modules)
+    kinds = Module, iterator, GradScaler, *layouts
     gc.collect()
     objects = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
     modules = [item for item in objects if isinstance(item, Module) and "_modules" in vars(item)]
@@ -46,6 +53,7 @@ def discover(optimizers: Iterable[torch.optim.Optimizer]) -> Found:
         [module for chain in chains for module in chain],
         [item for item in objects if isinstance(item, iterator)],
         [item for item in objects if isinstance(item, GradScaler)],
+        [item for item in objects if isinstance(item, layouts)],
     )
 
 

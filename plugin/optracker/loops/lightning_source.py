@@ -161,7 +161,7 @@ class LightningSource:
         is_large = self._sanity_elements > _ROOM_WITHOUT_GRADIENTS * self.follower.largest_elements
         if is_large and not trace.validation:
             spec |= JobSpec(unmodelled=(_LARGE_VALIDATION,))
-        facts = spec.facts(is_dry=False)
+        facts = spec.facts(is_dry=False, on_gpu=trace.ran_on_gpu)
         if self._validation_batches:
             facts["validation_batches_per_step"] = self._validation_batches / max(step_count, 1)
         facts |= validation_facts(trainer, spec.planned_steps)

@@ -109,6 +109,7 @@ class TorchHooksSource:
         try:
             found = discover(self.detector.optimizers)
             spec = live.of_process(found.wrappers, running_hugging_face_trainer())
+            spec |= live.of_layouts(found.layouts)
             self._spec = spec | live.of_model(found.model, (spec.world_size or 1) > 1)
             self.rank = distributed.get_rank() if spec.world_size else 0
             device = self.detector.optimizers[0].param_groups[0]["params"][0].device
@@ -225,7 +226,7 @@ class TorchHooksSource:
         """A tracked step needs no more hooks than a plain one."""
 
     def completed(self, trace: Trace, step_count: int) -> Trace:
-        facts, notes = self._spec.facts(is_dry=False), trace.notes
+        facts, notes = self._spec.facts(is_dry=False, on_gpu=trace.ran_on_gpu), trace.notes
         if not self.detector.has_several:
             facts["accumulation"] = max(map(_number_batches, trace.records))
         elif (updates := max(map(_updates, trace.records))) > len(trace.facts.optimizers):

@@ -24,7 +24,7 @@ def check_options(device: Device, **what_ifs: Any) -> None:
 
 def resolve_options(trace: Trace, **what_ifs: Any) -> Options:
     """A what-if that is not given is as the job asks for it, and else as recorded."""
-    given = WhatIfs(**what_ifs).what_ifs
+    given = _beyond_traced(trace, WhatIfs(**what_ifs).what_ifs)
     given |= job_layout(trace.facts, given)
     stored: Mapping[str, Any] = trace.facts.what_ifs or {}  # a later release may know more
     job = WhatIfs(**{name: stored[name] for name in WHAT_IFS if name in stored}).what_ifs
@@ -40,6 +40,18 @@ def resolve_options(trace: Trace, **what_ifs: Any) -> Options:
         options = replace(options, optimizer=style_on_gpu(trace, options.has_torch(2, 0)))
     _check_trace(trace, options)
     return options
+
+
+def _beyond_traced(trace: Trace, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out what the operations already show, so that no pass applies it a second time."""
+    traced = trace.facts.traced_what_ifs or {}
+    for name in traced.keys() & given.keys():
+        if given[name] not in (traced[name], getattr(recorded_options(trace), name)):
+            raise OpTrackerError(
+                f"{name}={given[name]} needs a trace of the plain model, and this one ran with "
+                f"{name}={traced[name]}. Track or dry-run the job without that."
+            )
+    return {name: value for name, value in given.items() if name not in traced}
 
 
 def _within_gpus(job: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,7 +80,9 @@ def job_layout(facts: RunFacts, given: Mapping[str, Any]) -> dict[str, Any]:
 def recorded_options(trace: Trace) -> Options:
     """What the recorded operations show, on one GPU."""
     shown = (feature.recorded(trace) for feature in FEATURES.values())
-    return Options(**{name: value for fields in shown for name, value in fields.items()})
+    options = Options(**{name: value for fields in shown for name, value in fields.items()})
+    is_fused = "fused_kernels" in (trace.facts.traced_what_ifs or ())
+    return replace(options, fused_kernels=True) if is_fused else options
 
 
 def _check_trace(trace: Trace, options: Options) -> None:

@@ -1,6 +1,7 @@
 """The settings of a job that no prediction follows, and what each can do to the memory.
 
-A trace holds only their names. A name that is on none of these lists may do anything.
+A trace holds only their names, so those that earlier releases stored stay on these lists. A name
+that is on none of them may do anything.
 """
 
 from optracker.parsing import PRECISIONS
@@ -15,6 +16,7 @@ _ONLY_TIME = (
     *("sync_batchnorm", "deterministic", "detect_anomaly", "ddp_comm_hook", "dynamo_backend"),
     *("model_averaging_period", "torch_empty_cache_steps", "delay_all_reduce_named_params"),
     *("param_to_hook_all_reduce", "use_all_reduce_for_fetch_params", "zero_quantized_gradients"),
+    *("offload to NVMe", "super_offload"),
     _TENSOR_PARALLEL_TRACE,
     _OLD_TORCH,
 )
@@ -28,7 +30,7 @@ _ONLY_RAISE = (
     *("ignored_modules", "ignored_states", "ignored_params", "limit_all_gathers"),
     *("reshard_after_", "param_persistence_threshold", "zero_hpz_partition_size"),
     *("mics_shard_size", "grad_accum_dtype", "sharding_strategy", "an optimizer that"),
-    "validation's much larger batches",
+    *("validation's much larger batches", "a partial offload", "ScheduleGPipe"),
 )
 
 

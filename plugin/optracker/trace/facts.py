@@ -73,6 +73,8 @@ class RunFacts:
             batches.
         what_ifs: What the job asks for and the recorded operations do not show, as keywords of
             `predict`. They stand wherever a what-if is left at None.
+        traced_what_ifs: Those that the recorded operations already show, and that no pass can take
+            out again. Under any parallelism among them, the trace is one GPU's part of a batch.
         sharded_modules: Those that FSDP gathers as units of their own, besides the whole model.
         checkpointed_modules, compiled_modules: Where `what_ifs` apply, if the job chose.
         gather_dtype, reduce_dtype: In which FSDP moves weights and gradients, if the job chose.
@@ -87,7 +89,7 @@ class RunFacts:
         defers_reduction: Whether all batches of a step but the last run under `no_sync`.
         gradient_as_bucket_view: Whether DDP keeps the gradients in its buckets.
         deepspeed: Its buffers, if DeepSpeed runs the job.
-        unmodelled_settings: Those of the job that no prediction can follow, such as CPU offload.
+        unmodelled_settings: Those of the job that no prediction can follow.
         peak_allocated_bytes: Measured on the GPU, by its allocator.
         graphed_reserved_bytes: If the step replayed CUDA graphs, whose tensors no storage shows:
             all that the allocator had reserved, with the graphs' pools.
@@ -173,3 +175,4 @@ class RunFacts:
     fp8_library: str | None = None
     stages_per_rank: int | None = None
     balanced_routing: bool | None = None
+    traced_what_ifs: Mapping[str, str | bool | int] | None = field(default=None, hash=False)

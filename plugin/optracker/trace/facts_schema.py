@@ -106,5 +106,6 @@ FACTS = Objects(
         "fp8_library": Nullable(TEXT),
         "stages_per_rank": Nullable(_PROCESSES),
         "balanced_routing": Nullable(FLAG),
+        "traced_what_ifs": Nullable(Mappings(Plain(str, bool, int))),
     },
 )

@@ -45,7 +45,9 @@ def _bitsandbytes(bnb: Any, patches: Patches, dry: DryState) -> None:
 
     def become_optimizer(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(original, self, *args, **kwargs)
-        if given["optim_bits"] == 8:
+        if given.get("is_paged"):
+            dry.ask(optimizer="paged_8bit" if given["optim_bits"] == 8 else "paged")
+        elif given["optim_bits"] == 8:
             dry.ask(optimizer="8bit")
         # Each of its updates is one kernel, with as many tensors of state as these have.
         if isinstance(self, bnb.optim.optimizer.Optimizer2State):

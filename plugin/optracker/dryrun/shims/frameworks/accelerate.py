@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from optracker.dryrun.shims.registry import shim
 from optracker.dryrun.sites import Call, called, model_is_ready
 from optracker.dryrun.state import DryState
 from optracker.jobs import JobSpec
-from optracker.jobs.accelerate import from_accelerator
+from optracker.jobs.accelerate import from_accelerator, is_fp8_recipe
 from optracker.jobs.accelerate_launch import FILE_VARIABLE, config_file, from_config_file
 from optracker.jobs.accounting import is_off
 from optracker.jobs.transformers import untied_embeddings
@@ -102,16 +103,40 @@ def _accelerate(accelerate: Any, patches: Patches, dry: DryState) -> None:
         spec = from_accelerator(given)
         if dry.spec.deepspeed and not spec.deepspeed:  # the Trainer's config has set the precision
             spec = replace(spec, precision=None)
+        if dry.spec.upcasts_weights is False:  # transformers has sharded the model itself
+            spec = replace(spec, upcasts_weights=None)
+        parallelism = given.get("parallelism_config")
+        if parallelism is not None and not (dry.spec.world_size or dry.settings.gpus):
+            spec |= JobSpec(world_size=parallelism.total_size)
         dry.spec |= spec | called("accelerator", Call.making(self))
         if dry.spec.what_ifs.get("fp8"):
             given["mixed_precision"] = "bf16"
+            handlers = given["kwargs_handlers"] or ()
+            given["kwargs_handlers"] = [each for each in handlers if not is_fp8_recipe(each)]
         original(**given | {key: value for key, value in _HERE.items() if key in given})
         self._asked_fsdp = given["fsdp_plugin"]
+        if parallelism is not None and parallelism.total_size > 1:
+            _show_layout(dry, self.state, parallelism)
+            self._drops_masks = parallelism.cp_enabled
         if dry.spec.deepspeed:
             self.native_amp, self.scaler = False, None
             batches = getattr(given["deepspeed_plugin"], "gradient_accumulation_steps", "auto")
             if batches != "auto":
                 self.gradient_accumulation_steps = int(batches)
+
+    for name in ("TERecipeKwargs", "AORecipeKwargs"):  # each would look for its package
+        if hasattr(accelerate.utils, name):
+            patches.answer(getattr(accelerate.utils, name), "__post_init__")
+    if hasattr(accelerator_class, "fp8_backend"):
+        patches.compute(accelerator_class, "fp8_backend", lambda _: "NO")
+    patches.wrap(accelerator_class, "maybe_context_parallel")(lambda *_, **__: nullcontext())
+
+    @patches.wrap(accelerate.accelerator, "prepare_data_loader")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """The GPUs that work on one batch together all get that batch."""
+        if "torch_device_mesh" in kwargs:
+            kwargs["torch_device_mesh"] = None
+        return original(*args, **kwargs | {"num_processes": dry.ranks})
 
     @patches.wrap(accelerator_class, "prepare")
     def _(original: Any, self: Any, *given: Any, **kwargs: Any) -> Any:
@@ -133,6 +158,8 @@ def _accelerate(accelerate: Any, patches: Patches, dry: DryState) -> None:
             model.to(dtype).register_forward_pre_hook(partial(_cast, dtype), with_kwargs=True)
         elif self._asked_fsdp is not None:
             _choose_units(dry, model, copy(self._asked_fsdp))
+        if getattr(self, "_drops_masks", False):  # torch's context parallelism is only causal
+            accelerate.big_modeling._attach_context_parallel_hooks(model)
         return original(self, model, *args, **kwargs)
 
     @patches.wrap(accelerator_class, "accumulate")
@@ -141,6 +168,14 @@ def _accelerate(accelerate: Any, patches: Patches, dry: DryState) -> None:
         if not self.gradient_state.plugin_kwargs.get("sync_each_batch"):
             dry.defer_reduction()
         return original(self, *models)
+
+
+def _show_layout(dry: DryState, state: Any, parallelism: Any) -> None:
+    """Scripts read the mesh. The config that libraries see leaves the model and the batch whole."""
+    state.device_mesh = parallelism.build_device_mesh("cuda")
+    dry.followed_axes.add("context_parallel")
+    state.parallelism_config = whole = copy(parallelism)
+    vars(whole).update(tp_size=1, cp_size=1, sp_size=1)
 
 
 def _restore_variables(before: dict[str, str]) -> None:

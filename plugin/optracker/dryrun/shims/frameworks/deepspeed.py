@@ -1,16 +1,20 @@
 """`deepspeed.initialize`: its config is read, and its engine trains the whole model on one rank."""
 
 import argparse
+from importlib import import_module
+from itertools import chain, repeat
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.utils._pytree import tree_map_only
 
 from optracker.capture.fake.memory import GPU
 from optracker.capture.fake.tensor import CUDA
 from optracker.capture.fake.values import caller
 from optracker.dryrun.patches import Patches
+from optracker.dryrun.shims.frameworks import deepspeed_pipeline
 from optracker.dryrun.shims.frameworks.distributed import Replica
 from optracker.dryrun.shims.frameworks.sharding import materialize
 from optracker.dryrun.shims.gpu.packages import STAND_INS, Package
@@ -18,6 +22,7 @@ from optracker.dryrun.shims.registry import shim
 from optracker.dryrun.state import DryState
 from optracker.jobs import JobSpec
 from optracker.jobs.deepspeed import from_deepspeed, loaded
+from optracker.jobs.spec import is_kind
 from optracker.parsing import PRECISIONS
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
@@ -29,7 +34,7 @@ class EngineStandIn(Replica):
     local_rank = global_rank = 0
     device = CUDA
 
-    def __init__(self, module: Module, config: Any, world_size: int) -> None:
+    def __init__(self, module: Module, config: Any, world_size: int, ranks: int) -> None:
         super().__init__()
         self._modules["module"], self._moves_inputs = module, False
         self.config, self.world_size, self.micro_steps = config, world_size, 0
@@ -37,8 +42,9 @@ class EngineStandIn(Replica):
             value if isinstance(value := config.get(name), int) else None
             for name in ("train_batch_size", _MICRO_BATCH, "gradient_accumulation_steps")
         )
-        self._batches = batches or (total // (size * world_size) if total and size else 1)
-        self._size = size or (total or world_size) // (self._batches * world_size)
+        self._batches = batches or (total // (size * ranks) if total and size else 1)
+        self._size = size or (total or ranks) // (self._batches * ranks)
+        self.dp_world_size = ranks
         self.optimizer: Any = None
 
     def backward(self, loss: torch.Tensor, **_: Any) -> torch.Tensor:
@@ -63,7 +69,7 @@ class EngineStandIn(Replica):
         return self._size
 
     def train_batch_size(self) -> int:
-        return self._size * self._batches * self.world_size
+        return self._size * self._batches * self.dp_world_size
 
     def fp16_enabled(self) -> bool:
         return next(self.parameters()).dtype == torch.float16
@@ -76,6 +82,48 @@ class EngineStandIn(Replica):
 
     def load_checkpoint(self, *_: Any, **__: Any) -> tuple[None, None]:
         return None, None
+
+
+class PipelineEngineStandIn(EngineStandIn):
+    """Its one stage is the first and the last."""
+
+    stage_id = 0
+    data_iterator: Any = None
+
+    def train_batch(self, data_iter: Any = None) -> torch.Tensor:
+        self.module.train()
+        for _ in range(self._batches):
+            loss = self.backward(self._loss(data_iter))
+            self.step()
+        return loss.detach()
+
+    def eval_batch(self, data_iter: Any, **_: Any) -> torch.Tensor:
+        self.module.eval()
+        with torch.no_grad():
+            return self._loss(data_iter)
+
+    def _loss(self, data_iter: Any) -> Any:
+        batch = self._batch_fn(next(self.data_iterator if data_iter is None else data_iter))
+        inputs, labels = tree_map_only(torch.Tensor, lambda tensor: tensor.to(GPU), batch[:2])
+        output = self(tuple(inputs) if isinstance(inputs, list) else inputs)
+        return self.module.loss_fn(output, labels) if self.module.loss_fn else output
+
+    def _batch_fn(self, batch: Any) -> Any:
+        return batch
+
+    def set_batch_fn(self, fn: Any) -> None:
+        vars(self)["_batch_fn"] = fn
+
+    def set_dataloader(self, loader: Any) -> None:
+        self.data_iterator = chain.from_iterable(repeat(loader))
+
+    def set_dataiterator(self, iterator: Any) -> None:
+        self.data_iterator = iterator
+
+    def is_first_stage(self) -> bool:
+        return True
+
+    is_last_stage = is_first_stage
 
 
 @shim("deepspeed")
@@ -91,7 +139,8 @@ def _deepspeed(deepspeed: Any, patches: Patches, dry: DryState) -> None:
         config = loaded(named or getattr(args, "deepspeed_config", None), "DeepSpeed's config")
         dry.spec |= from_deepspeed(config)
         materialize(model).to(GPU, getattr(torch, PRECISIONS[str(dry.spec.precision)][0]))
-        engine = EngineStandIn(model, config, dry.world_size)
+        kind = PipelineEngineStandIn if is_kind(model, "PipelineModule") else EngineStandIn
+        engine = kind(model, config, dry.world_size, dry.ranks)
         weights = given.get("model_parameters") or model.parameters()
         if optimizer is None:
             optimizer = torch.optim.AdamW(weights, fused=True)
@@ -102,9 +151,13 @@ def _deepspeed(deepspeed: Any, patches: Patches, dry: DryState) -> None:
             loader = torch.utils.data.DataLoader(
                 data,
                 engine.train_micro_batch_size_per_gpu(),
-                sampler=torch.utils.data.DistributedSampler(data),
+                sampler=torch.utils.data.DistributedSampler(data, dry.ranks, 0),
                 collate_fn=given.get("collate_fn"),
             )
+        if isinstance(engine, PipelineEngineStandIn):
+            engine.set_dataloader(loader)
+            if (config.get("pipeline") or {}).get("activation_checkpoint_interval"):
+                dry.checkpoint(model.children())
         return engine, engine.optimizer, loader, given.get("lr_scheduler")
 
 
@@ -152,11 +205,17 @@ def _fill(module: ModuleType) -> None:
         "deepspeed.ops": (),
         "deepspeed.ops.adam": ("FusedAdam", "DeepSpeedCPUAdam"),
         "deepspeed.accelerator": (),
+        "deepspeed.pipe": (),
     }.get(module.__name__)
     if names is None:
         raise ModuleNotFoundError(f"No module named {module.__name__!r}", name=module.__name__)
     vars(module).update({name: lambda: None for name in names})
     vars(module).update(add_config_arguments=_add_config_arguments, get_accelerator=lambda: _GPU)
+    if module.__name__ == "deepspeed":
+        vars(module)["PipelineModule"] = import_module("deepspeed.pipe").PipelineModule
+    elif module.__name__ == "deepspeed.pipe":
+        for name in ("PipelineModule", "LayerSpec", "TiedLayerSpec"):
+            setattr(module, name, getattr(deepspeed_pipeline, name))
 
 
 STAND_INS["deepspeed"] = Package("0.18.0", _fill)

@@ -4,12 +4,10 @@ Groups, meshes and collectives are torch's own. The wrappers that replicate or s
 not: they leave it whole and note what they were asked, so that one trace serves every layout.
 """
 
-import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,25 +26,12 @@ from optracker.dryrun.sites import Call
 from optracker.dryrun.state import DryState
 from optracker.jobs import JobSpec
 from optracker.jobs.ddp import COMM_HOOK, from_ddp
-from optracker.jobs.fsdp import from_fsdp1, from_mesh, is_tensor_axis
+from optracker.jobs.fsdp import from_fsdp1
 
 _COLLECTIVES = """
     all_reduce reduce broadcast all_gather all_gather_into_tensor reduce_scatter gather scatter
     reduce_scatter_tensor all_to_all all_to_all_single
 """
-
-
-def device_mesh(dry: DryState, shape: Sequence[int], names: Sequence[str] | None) -> Any:
-    """A DeviceMesh whose tensor-parallel side has the size 1, so that the model stays whole."""
-    from torch.distributed.device_mesh import DeviceMesh
-
-    dry.spec |= from_mesh(shape, names)
-    distributed.init_process_group(world_size=dry.spec.world_size or math.prod(shape))
-    axes = zip_longest(shape, names or (), fillvalue="")
-    sizes = [1 if is_tensor_axis(str(name)) else int(size) for size, name in axes]
-    with dry.mode.aside():
-        ranks = torch.arange(math.prod(sizes), device="cpu").view(sizes)
-        return DeviceMesh("cpu", ranks, mesh_dim_names=tuple(names) if names else None)
 
 
 class Replica(Module):
@@ -162,13 +147,6 @@ def _functional_collectives(module: Any, patches: Patches, dry: DryState) -> Non
     patches.answer(module, "_are_we_tracing", True)  # they then return plain tensors
 
 
-@shim("torch.distributed.device_mesh")
-def _device_mesh(module: Any, patches: Patches, dry: DryState) -> None:
-    @patches.wrap(module, "init_device_mesh", aliases=True)
-    def _(_: Any, device_type: str, mesh_shape: Any, mesh_dim_names: Any = None, **__: Any) -> Any:
-        return device_mesh(dry, mesh_shape, mesh_dim_names)
-
-
 @shim("torch.distributed.fsdp")
 def _fsdp(fsdp: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(fsdp.FullyShardedDataParallel, "__init__")
@@ -238,25 +216,6 @@ def _replicate(composable: Any, patches: Patches, dry: DryState) -> None:
         dry.spec |= from_ddp(options)
         names_in(module)["set_requires_gradient_sync"] = lambda _: None
         return module
-
-
-@shim("torch.distributed.tensor.parallel")
-def _tensor_parallel(parallel: Any, patches: Patches, dry: DryState) -> None:
-    @patches.wrap(parallel, "parallelize_module", aliases=True)
-    def _(original: Any, module: Module, *args: Any, **kwargs: Any) -> Module:
-        given = named_arguments(original, module, *args, **kwargs)
-        if (mesh := given["device_mesh"]) is not None and mesh.size() > 1:
-            dry.spec |= JobSpec(tensor_parallel=mesh.size())
-        plan = given["parallelize_plan"]
-        styles = plan.values() if isinstance(plan, dict) else [plan]
-        is_split = any(isinstance(style, parallel.SequenceParallel) for style in styles)
-        dry.ask(sequence_parallel=is_split or dry.spec.what_ifs.get("sequence_parallel", False))
-        return module
-
-
-@shim("torch.distributed.tensor")
-def _distributed_tensors(tensor: Any, patches: Patches, dry: DryState) -> None:
-    patches.wrap(tensor, "distribute_module", aliases=True)(lambda _, module, *__, **___: module)
 
 
 @shim("torch.distributed.algorithms._checkpoint.checkpoint_wrapper")

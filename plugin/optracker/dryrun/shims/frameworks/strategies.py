@@ -13,12 +13,13 @@ from optracker.capture.fake.tensor import CUDA
 from optracker.capture.inspection import dtype_name
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.bitsandbytes import quantize
-from optracker.dryrun.shims.frameworks.distributed import device_mesh
+from optracker.dryrun.shims.frameworks.meshes import device_mesh
 from optracker.dryrun.shims.frameworks.sharding import choose_units, materialize, selected
 from optracker.dryrun.sites import Call
 from optracker.dryrun.state import DryState
 from optracker.errors import OpTrackerError, did_you_mean
 from optracker.jobs import JobSpec
+from optracker.jobs.fp8 import from_transformer_engine
 from optracker.jobs.lightning import PRECISION_PLUGIN, STRATEGIES, from_strategy, fsdp_keywords
 from optracker.parsing import PRECISIONS
 from optracker.what_ifs import WhatIfs
@@ -61,7 +62,7 @@ class Hardware:
     def __init__(self, package: Any, given: dict[str, Any], dry: DryState) -> None:
         self.package, self._dry = package, dry
         self._quantization: Any = None
-        self._what_ifs: dict[str, Any] = {}
+        self._fp8 = JobSpec()
         self._asked = self._strategy(given.get("strategy", "auto"))
         plugins = given.get("plugins") or []
         plugins = list(plugins) if isinstance(plugins, list | tuple) else [plugins]
@@ -93,7 +94,7 @@ class Hardware:
         dry = self._dry
         precision = None if self._precision == "32-true" else self._precision  # it may autocast
         dry.spec |= JobSpec(world_size=self.world_size, nodes=self._nodes, precision=precision)
-        dry.ask(**self._what_ifs)
+        dry.spec |= self._fp8
         if self.world_size > 1:
             torch.distributed.init_process_group()
         if self._is("ModelParallelStrategy"):
@@ -160,10 +161,10 @@ class Hardware:
             self._quantization = plugin.given
             return _TRUE[dtype_name(plugin.given.dtype or torch.bfloat16)]
         if isinstance(plugin, kinds.TransformerEnginePrecision):
-            self._what_ifs["fp8"] = "tensorwise"
+            self._fp8 = from_transformer_engine(plugin.given.recipe)
             return _TRUE[dtype_name(plugin.given.weights_dtype)]
         if precision in _TRANSFORMER_ENGINE:
-            self._what_ifs["fp8"] = "tensorwise"
+            self._fp8 = from_transformer_engine()
             return _TRANSFORMER_ENGINE[precision]
         if plugin is not None and "lightning" not in type(plugin).__module__:
             self._dry.cannot_model(type(plugin).__name__)
@@ -222,7 +223,10 @@ def _deepspeed_config(given: Any) -> Any:
         "sub_group_size",
     )
     zero = {name: getattr(given, name) for name in names}
-    zero["cpu_offload"] = given.offload_optimizer or given.offload_parameters
+    if given.offload_optimizer:
+        zero["offload_optimizer"] = {"device": given.offload_optimizer_device}
+    if given.offload_parameters:
+        zero["offload_param"] = {"device": given.offload_params_device}
     return {
         "zero_optimization": zero if given.zero_optimization else {},
         "activation_checkpointing": {"cpu_checkpointing": given.cpu_checkpointing},

@@ -1,7 +1,6 @@
 """The Hugging Face Trainer: on the pretended GPU, one batch a step, with no checkpoints or logs."""
 
 import math
-from importlib.util import find_spec
 from itertools import count
 from typing import Any
 
@@ -39,11 +38,8 @@ def _arguments(module: Any, patches: Patches, dry: DryState) -> None:
         dry.note_call("settings", Call.making(self))
         if any(frame.f_code.co_name == "parse_args_into_dataclasses" for frame in frames()):
             dry.spec |= JobSpec(arguments={"from_flags": True})
-        traces_liger = getattr(self, "use_liger_kernel", False) and bool(find_spec("liger_kernel"))
-        self.use_liger_kernel = getattr(self, "use_liger_kernel", False) and not traces_liger
         dry.spec |= from_training_arguments(self)
         vars(self).update({key: value for key, value in _HERE.items() if hasattr(self, key)})
-        self.use_liger_kernel = traces_liger
         original(self)
         self.fsdp = []  # it still reaches the Accelerator, as a plugin or through variables
 
@@ -75,7 +71,7 @@ def _trainer(module: Any, patches: Patches, dry: DryState) -> None:
         model = call and call.receiver and f"{call.receiver}.model"
         dry.spec |= JobSpec(framework="transformers") | model_is_ready(call, model=model)
         batches = math.inf if arguments.max_steps > 0 else len(self.get_train_dataloader())
-        dry.spec |= from_schedule(arguments, batches * dry.world_size / dry.ranks)
+        dry.spec |= from_schedule(arguments, batches)
         dry.evaluation = _evaluation(self, dry.spec.planned_steps or 1)
         arguments.gradient_accumulation_steps, arguments.eval_strategy = 1, "no"
         arguments.max_steps = max(dry.spec.planned_steps or 0, 100)  # enough for the trace
