@@ -13,12 +13,28 @@ from functools import cache
 from optracker.costs.attention import SDPA
 from optracker.errors import OpTrackerError
 from optracker.prediction.feature import Feature, Move, Rewrite
-from optracker.prediction.graph import AUTOCAST, Action, CollectiveOp, Draft, Graph, Group, Node
+from optracker.prediction.graph import (
+    AUTOCAST,
+    UNKNOWN,
+    Action,
+    CollectiveOp,
+    Draft,
+    Graph,
+    Group,
+    Node,
+    Value,
+)
 from optracker.prediction.graph.axes import name_axes, values_with
 from optracker.prediction.options import Options
 from optracker.prediction.passes.batch_size import fixed_sizes, scaled_with_batch
 from optracker.prediction.passes.linears import Linear, find_linears
-from optracker.prediction.passes.parallel.collectives import communicating, waiting
+from optracker.prediction.passes.parallel.collectives import (
+    accumulates,
+    communicating,
+    gradient_of,
+    model_passes,
+    waiting,
+)
 from optracker.prediction.passes.parallel.megatron import follows_megatron
 from optracker.prediction.passes.parallel.pairs import (
     Style,
@@ -60,7 +76,7 @@ class SequenceParallel(Feature):
 
 
 def split_layers(graph: Graph, group: Group) -> Graph:
-    linears = find_linears(graph)
+    linears = _own_linears(graph)
     styles = linear_styles(graph, linears)
     _check(graph, styles, group.gpus)
     lookups = [
@@ -82,12 +98,13 @@ def split_layers(graph: Graph, group: Group) -> Graph:
         )
         links.scatter_result(list(back))
     links.scatter_gradients()
+    links.sum_experts()
     return _finished(graph, draft)
 
 
 def split_pairs(graph: Graph, group: Group) -> Graph:
     """Each layer all-reduces what leaves its pair: its result, or its input's gradient."""
-    linears = find_linears(graph)
+    linears = _own_linears(graph)
     styles = pair_styles(graph, linears)
     _check(graph, styles, group.gpus)
     split = [each for each in linears if each.parameter in styles]
@@ -100,6 +117,11 @@ def split_pairs(graph: Graph, group: Group) -> Graph:
     for at, value in sums.items():
         links.all_reduce(at, value)
     return _finished(graph, draft)
+
+
+def _own_linears(graph: Graph) -> list[Linear]:
+    """Experts that expert parallelism has divided stay whole, as they do in torchtitan."""
+    return [each for each in find_linears(graph) if graph.values[each.weight].expert_gpus == 1]
 
 
 def _partial_sums(
@@ -232,8 +254,8 @@ class _Links:
         for at in linear.products:
             if nodes[at].stage == "backward":
                 self._backward[whole].append(at)
-                if self._is_megatron and linear.source in nodes[at].reads:
-                    self._regathered.add(whole)
+                if self._is_megatron:
+                    self._regathered.update([whole] if linear.source in nodes[at].reads else [])
                     continue
             elif (source, nodes[at].stage) not in self._done:
                 self._done.add((source, nodes[at].stage))
@@ -280,6 +302,20 @@ class _Links:
                 draft.after[last].append(scattered._replace(holds=(again,)))
             else:
                 draft.after[last] += scatter, scattered
+
+    def sum_experts(self) -> None:
+        """Each GPU's whole experts have seen only its part of the sequence."""
+        draft, graph = self._draft, self._graph
+        for backward in (each for each in model_passes(graph) if each.is_last):
+            for at in (at for at in backward.positions if accumulates(graph.nodes[at])):
+                gradient = draft.values[gradient_of(graph, graph.nodes[at]) or UNKNOWN]
+                if gradient.expert_gpus > 1 and gradient.size_bytes:
+                    summing = CollectiveOp("all_reduce", gradient.size_bytes, self._group)
+                    sent = [draft.add(Value(0))]
+                    start = graph.nodes[at].beside(self._communicating(summing), (), sent)
+                    wait = waiting(graph.nodes[backward.positions[-1]], sent)
+                    draft.after[at].append(start._replace(batches="last"))
+                    draft.after[backward.positions[-1]].append(wait._replace(batches="last"))
 
     def _blocking(
         self,
