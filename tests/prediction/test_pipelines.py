@@ -189,7 +189,7 @@ def test_the_fullest_rank_holds_what_its_own_trace_does(depth, ranks, per_rank, 
 def test_a_heavy_output_layer_takes_the_place_of_blocks():
     cut = piped(stored("gpt2-8-1024-32-true"))
     assert "4 stages of 4, 4, 4, 0 blocks" in "".join(cut.notes)
-    assert [len(each) for each in stages_of(piped(traced(12), 5)).blocks] == [2, 2, 3, 3, 2]
+    assert [len(each) for each in stages_of(piped(traced(12), 5)).blocks] == [3, 3, 2, 2, 2]
 
 
 def test_the_stages_hold_each_weight_once_and_a_tied_one_twice():

@@ -62,7 +62,7 @@ def segments_of(stage: Graph) -> list[Graph]:
     known: dict[tuple[Action, ...], Graph] = {}
     return [
         known.setdefault(
-            tuple(node.action for node in run if node.action.works or node.action.collective),
+            tuple(a for a, *_ in run if a.works or a.collective or a.syncs),
             replace(stage, nodes=[*start, *run], values=values),
         )
         for run in runs

@@ -1,6 +1,6 @@
 """A model as the row of parts that a pipeline can be cut between, and where it is best cut."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,6 +15,7 @@ from optracker.trace.caching import computed_once
 # The ratio at which a product is bound by both, on most GPUs. Any other format is a narrower one.
 _FLOPS_PER_BYTE = {"float64": 10, "float32": 20, "tf32": 100, "bfloat16": 200, "float16": 200}
 _NARROW_FLOPS_PER_BYTE = 400
+_AS_EVEN = 1.02  # Stages whose work is within this ratio count as equal.
 
 
 class Part(NamedTuple):
@@ -168,8 +169,8 @@ def even_cut(
 ) -> list[tuple[str, ...]]:
     """The blocks of each stage, so that the slowest is as fast as can be.
 
-    The last stage may hold only the output layer. Later stages have fewer micro-batches in flight,
-    so they take the blocks that are left over.
+    The last stage may hold only the output layer. The earlier stages take the blocks that are left
+    over, as torchtitan's and nanotron's do.
     """
     effort_of, efforts = cache(_effort), Counter[int | None]()
     for node in graph.nodes:
@@ -185,16 +186,16 @@ def even_cut(
     units[-1:] = [units[-1], tail] if is_layer else [units[-1] + tail]
     sums = [0, *accumulate(units)]
 
-    def fits_below(limit: int, end: int, count: int) -> bool:
+    def fits(limit: int, end: int, count: int) -> bool:
         start = 0
         for _ in range(count):
-            start = max(bisect_left(sums, sums[start] + limit) - 1, start)
+            start = max(bisect_right(sums, sums[start] + limit * _AS_EVEN) - 1, start)
         return start >= end
 
     ends = [len(units)]
     for left in range(stages - 1, 0, -1):
         start = ends[-1] - 1
-        while start > left and not fits_below(sums[ends[-1]] - sums[start - 1], start, left):
+        while start > left and not fits(sums[ends[-1]] - sums[start - 1], start, left):
             start -= 1
         ends.append(start)
     blocks = parts.blocks
