@@ -23,6 +23,7 @@ from optracker.prediction.graph import (
     Stage,
     Value,
 )
+from optracker.prediction.graph.routing import with_routing
 from optracker.prediction.passes.autocast import CASTS
 from optracker.prediction.passes.compiler.compiled import is_compiled_graph
 from optracker.prediction.syncs import (
@@ -61,7 +62,7 @@ class _Piece(NamedTuple):
 
 
 def build_graph(trace: Trace, step: Step) -> Graph:
-    return _Builder(trace, step).run()
+    return with_routing(_Builder(trace, step).run())
 
 
 class _Builder:

@@ -1,5 +1,6 @@
 """What the parallel passes share: their groups of GPUs, and the passes of a step."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -10,10 +11,12 @@ from optracker.prediction.graph import (
     Action,
     CollectiveOp,
     Graph,
+    Group,
     Node,
     Value,
 )
 from optracker.trace import Call
+from optracker.trace.caching import computed_once
 
 
 def communicating(collective: CollectiveOp) -> Action:
@@ -23,6 +26,26 @@ def communicating(collective: CollectiveOp) -> Action:
 def waiting(beside: Node, results: Iterable[int]) -> Node:
     """The kernels after it wait for the collectives that made `results`."""
     return beside.beside(NOTHING, results)
+
+
+def same_experts(group: Group, expert_gpus: int) -> Group:
+    """The GPUs of a group that hold the same experts. The nearest ones hold different experts."""
+    apart = math.gcd(group.gpus, expert_gpus)
+    gpus = group.gpus // apart
+    nodes = min(group.nodes, gpus)
+    beside = min(apart, math.ceil(group.gpus / group.nodes))
+    return Group(gpus, nodes, group.sharers * beside if nodes > 1 else 1) if apart > 1 else group
+
+
+def expert_gpus_of(graph: Graph, value: Value) -> int:
+    """Between how many GPUs expert parallelism has divided a value, or the weight that it is of."""
+    return _divided(graph).get(value.parameter, value.expert_gpus)
+
+
+@computed_once
+def _divided(graph: Graph) -> dict[int | None, int]:
+    divided = (value for value in graph.values if value.expert_gpus > 1)
+    return {value.parameter: value.expert_gpus for value in divided if value.parameter is not None}
 
 
 class ModelPass(NamedTuple):

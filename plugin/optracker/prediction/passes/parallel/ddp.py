@@ -20,8 +20,10 @@ from optracker.prediction.graph.unfold import unfolded
 from optracker.prediction.passes.parallel.collectives import (
     accumulates,
     communicating,
+    expert_gpus_of,
     gradient_of,
     model_passes,
+    same_experts,
     waiting,
 )
 from optracker.trace import dtype_bytes, tensors_in
@@ -52,7 +54,7 @@ def all_reduce_gradients(graph: Graph, group: Group) -> Graph:
     sizes_bytes: dict[object, float] = {}
     for backward in (each for each in model_passes(graph) if each.is_last):
         ready = [at for at in backward.positions if accumulates(graph.nodes[at])]
-        gradients = {at: _gradient(graph, graph.nodes[at]) for at in ready}
+        gradients = {at: _gradient(graph, graph.nodes[at], group) for at in ready}
         runs = [run for run in zip(nodes, copy_numbers, strict=True) if run[0] in gradients]
         for at, copy in runs:
             if gradient := gradients[at]:
@@ -64,45 +66,57 @@ def all_reduce_gradients(graph: Graph, group: Group) -> Graph:
             elif gradient and not _adds(graph.nodes[at]):
                 draft.nodes[at] = graph.nodes[at].doing(graph.nodes[at].action.listed_as(DDP_COPY))
         sent: list[int] = []
-        for (at, size_bytes), in_copies in _buckets(runs, gradients).items():
-            action = communicating(CollectiveOp("all_reduce", size_bytes, group))
+        for (at, size_bytes, expert_gpus), in_copies in _buckets(runs, gradients).items():
+            holders = same_experts(group, expert_gpus)
+            action = communicating(CollectiveOp("all_reduce", size_bytes, holders))
             action = replace(action, only_in=frozenset(in_copies))
             sent.append(draft.add(Value(0)))
             draft.after[at].append(_in_last(graph.nodes[at].beside(action, (), sent[-1:])))
         end = backward.positions[-1]
         draft.after[end].append(_in_last(waiting(graph.nodes[end], sent)))
     if graph.facts.gradient_as_bucket_view:
-        draft.values = [v.scaled(0) if v.role == "gradient" else v for v in draft.values]
+        draft.values = [
+            v.scaled(0) if v.role == "gradient" and _is_shared(graph, v, group) else v
+            for v in draft.values
+        ]
     draft.add(Value(sum(sizes_bytes.values()), role="communication", before=True, after=True))
     return draft.finish()
 
 
 def _buckets(
     runs: list[tuple[int, int]], gradients: dict[int, Value | None]
-) -> dict[tuple[int, int], list[int]]:
-    """Map the node that fills a bucket, and the bucket's bytes, to the block's copies that do so.
+) -> dict[tuple[int, int, int], list[int]]:
+    """Map the node that fills a bucket, its bytes and `expert_gpus` to the copies that do so.
 
-    A bucket holds one dtype. It may span blocks, so the copies of a folded block differ.
+    A bucket holds one dtype, and the experts have their own. It may span blocks, so the copies of
+    a folded block differ.
     """
-    filled_bytes: Counter[str] = Counter()
-    buckets: dict[tuple[int, int], list[int]] = defaultdict(list)
+    filled_bytes: Counter[tuple[str, int]] = Counter()
+    buckets: dict[tuple[int, int, int], list[int]] = defaultdict(list)
     for at, copy in runs:
         if gradient := gradients[at]:
-            filled_bytes[gradient.dtype or "float32"] += math.ceil(gradient.size_bytes)
+            kind = gradient.dtype or "float32", gradient.expert_gpus
+            filled_bytes[kind] += math.ceil(gradient.size_bytes)
         limit_bytes = _BUCKET_BYTES if buckets else _FIRST_BUCKET_BYTES
-        for dtype, size_bytes in list(filled_bytes.items()):
+        for kind, size_bytes in list(filled_bytes.items()):
             if size_bytes >= limit_bytes or (size_bytes and (at, copy) == runs[-1]):
-                buckets[at, filled_bytes.pop(dtype)].append(copy)
+                buckets[at, filled_bytes.pop(kind), kind[1]].append(copy)
     return buckets
 
 
-def _gradient(graph: Graph, node: Node) -> Value | None:
+def _gradient(graph: Graph, node: Node, group: Group) -> Value | None:
     """A node's gradient. It may be a part of a larger value, or one GPU's part of the tensor."""
     value, specs = gradient_of(graph, node), tensors_in(node.action.call.inputs)
-    if value is None or not specs:
+    if value is None or not specs or not _is_shared(graph, whole := graph.values[value], group):
         return None
-    dtype = graph.values[value].dtype or specs[0].dtype
-    return Value(min(graph.values[value].size_bytes, specs[0].numel * dtype_bytes(dtype)), dtype)
+    dtype = whole.dtype or specs[0].dtype
+    size_bytes = min(whole.size_bytes, specs[0].numel * dtype_bytes(dtype))
+    return Value(size_bytes, dtype, expert_gpus=expert_gpus_of(graph, whole))
+
+
+def _is_shared(graph: Graph, gradient: Value, group: Group) -> bool:
+    """Whether another GPU has a gradient of the same weight. An expert may be on only one."""
+    return same_experts(group, expert_gpus_of(graph, gradient)).gpus > 1
 
 
 def _fills_bucket(node: Node) -> bool:

@@ -1,7 +1,8 @@
 """ZeRO, FSDP and HSDP: each rank owns a shard of the weights, their gradients and their state.
 
 They differ in what stays whole between uses: under ZeRO the gathered weights, and in its first
-stage the gradients too.
+stage the gradients too. Under expert parallelism a unit has two parts: its experts are sharded and
+reduced apart, over the GPUs that hold the same ones.
 """
 
 from collections import Counter, defaultdict
@@ -28,8 +29,10 @@ from optracker.prediction.passes.parallel.collectives import (
     ModelPass,
     accumulates,
     communicating,
+    expert_gpus_of,
     gradient_of,
     model_passes,
+    same_experts,
     waiting,
 )
 from optracker.prediction.passes.resizing import resized_action
@@ -68,6 +71,18 @@ class Sharding(NamedTuple):
     defers: bool = False
     reshards: bool = True
 
+    def groups(self, expert_gpus: int) -> tuple[Group, Group]:
+        """The shards and the replicas of a weight that is divided between `expert_gpus`."""
+        shards = same_experts(self.shards, expert_gpus)
+        return shards, same_experts(self.replicas, expert_gpus * shards.gpus // self.shards.gpus)
+
+
+class _Part(NamedTuple):
+    """The weights of a unit that are gathered and reduced together."""
+
+    unit: str
+    expert_gpus: int
+
 
 def shard(graph: Graph, sharding: Sharding) -> Graph:
     sharder = _Sharder(graph, sharding)
@@ -98,40 +113,55 @@ class _Sharder:
         # A trace that was sharded already holds the buffers, and the kernels that fill them.
         self._own = sharding.recorded == 1
         self._communicating, self._copy = cache(communicating), cache(_copy)
-        self._gathered: dict[str, int] = {}
-        self._unreduced: dict[str, int] = {}
-        self._shards_bytes: dict[str, float] = defaultdict(float)
+        self._groups = cache(sharding.groups)
+        self._gathered: dict[str, list[int]] = {}
+        self._unreduced: dict[_Part, int] = {}
+        self._shards_bytes: dict[_Part, float] = defaultdict(float)
         self._made: set[int] = set()
-        self._weights_bytes: Counter[str] = Counter()
+        self._weights_bytes: dict[str, Counter[int]] = defaultdict(Counter)
         self._all_weights_bytes = 0
         for value in graph.values:
-            if value.role == "parameter":
+            if value.role == "parameter" and not self._is_ready(value):
                 module = (
                     None if value.parameter is None else graph.parameters[value.parameter].module
                 )
                 unit = self._block_of(module) or ROOT
                 size_bytes = round(_as(value, sharding.gathered).size_bytes * sharding.recorded)
-                self._weights_bytes[unit] += size_bytes * self._copies_in(unit, value)
+                parts = self._weights_bytes[unit]
+                parts[expert_gpus_of(graph, value)] += size_bytes * self._copies_in(unit, value)
                 self._all_weights_bytes += size_bytes * value.copies
+
+    def _shards(self, value: Value) -> int:
+        return self._groups(expert_gpus_of(self._graph, value))[0].gpus
+
+    def _is_ready(self, weight: Value) -> bool:
+        """Whether it is an expert's that is whole on its GPU, in the dtype that forward needs."""
+        is_whole = expert_gpus_of(self._graph, weight) > 1 and self._shards(weight) == 1
+        return is_whole and _as(weight, self._how.gathered).dtype == weight.dtype
 
     def _copies_in(self, unit: str, value: Value) -> int:
         """A unit around folded blocks holds all copies of their values. One inside holds one."""
         return 1 if self._numbered_block_of(unit) else value.copies
 
     def divide_state(self) -> None:
-        draft, share = self.draft, self._how.recorded / self._how.shards.gpus
+        draft, values, recorded = self.draft, self._graph.values, self._how.recorded
+        shares = [recorded / self._shards(value) for value in values]
         temporaries, smaller = set[int](), cache(resized_action)
         for at, node in enumerate(draft.nodes):
             if node.stage == "optimizer" and node.action.works:
+                share = recorded / self._how.shards.gpus
+                if any(shares[value] != share for value in node.reads):
+                    left_bytes = sum(values[v].size_bytes * shares[v] for v in node.reads)
+                    share = left_bytes / (sum(values[v].size_bytes for v in node.reads) or 1)
                 draft.nodes[at] = node.doing(smaller(node.action, share))
                 temporaries.update(node.writes)
         for at, value in enumerate(draft.values):
             if value.role == "gradient" and self._how.stage == 1:
                 draft.values[at] = _as(value, self._how.reduced)
             elif value.role in ("parameter", "gradient", "optimizer_state") or at in temporaries:
-                is_reduced = value.role == "gradient" and self._how.shards.gpus > 1
+                is_reduced = value.role == "gradient" and self._shards(value) > 1
                 stream = "gradients" if is_reduced else value.stream
-                draft.values[at] = value.scaled(share)._replace(stream=stream)
+                draft.values[at] = value.scaled(shares[at])._replace(stream=stream)
 
     def communicate(self) -> None:
         found = model_passes(self._graph)
@@ -163,23 +193,26 @@ class _Sharder:
         batches: Literal["each", "first"] = "each" if is_brief else "first"
         prefetch = model_pass.positions.start
         for unit, span in spans.items():
-            if not (size_bytes := self._weights_bytes[unit]):
+            if not (parts := +self._weights_bytes[unit]):
                 continue
             if not (model_pass.backward and unit in self._gathered):
-                whole = self._gathered[unit] = self._buffer(size_bytes * is_brief, "weights")
-                gather = self._communicating(
-                    CollectiveOp("all_gather", size_bytes, self._how.shards, _HOST_MS)
-                )
-                unpack = self._copy(size_bytes * self._own * is_brief, 1.0)
-                draft.before[prefetch].append(
-                    _in(batches, nodes[prefetch].beside(gather, (), [whole]))
-                )
+                wholes = self._gathered[unit] = []
+                for expert_gpus, size_bytes in sorted(parts.items()):
+                    wholes.append(self._buffer(size_bytes * is_brief, "weights"))
+                    shards, gather = self._groups(expert_gpus)[0], NOTHING
+                    if shards.gpus > 1 or expert_gpus == 1:
+                        collective = CollectiveOp("all_gather", size_bytes, shards, _HOST_MS)
+                        gather = self._communicating(collective)
+                    draft.before[prefetch].append(
+                        _in(batches, nodes[prefetch].beside(gather, (), wholes[-1:]))
+                    )
+                unpack = self._copy(parts.total() * self._own * is_brief, 1.0)
                 draft.before[span.start].append(
-                    _in(batches, nodes[span.start].beside(unpack, [whole], (), FSDP_COPY))
+                    _in(batches, nodes[span.start].beside(unpack, wholes, (), FSDP_COPY))
                 )
                 prefetch = span.start
             if is_brief and not (keeps and (unit == ROOT or not self._how.reshards)):
-                draft.after[span[-1]].append(waiting(nodes[span[-1]], [self._gathered.pop(unit)]))
+                draft.after[span[-1]].append(waiting(nodes[span[-1]], self._gathered.pop(unit)))
 
     def _reduce(self, model_pass: ModelPass, spans: dict[str, range]) -> None:
         """A unit's gradients are packed and scattered when its backward ends."""
@@ -191,52 +224,56 @@ class _Sharder:
         ends = {unit: span[-1] for unit, span in spans.items()}
         sent: list[int] = []
         previous: list[int] = []
-        for unit in sorted(wholes, key=lambda unit: (ends[unit], unit == ROOT)):
-            node, values = graph.nodes[ends[unit]], list(wholes[unit].values())
+        packed_unit = None
+        for part in sorted(wholes, key=lambda part: (ends[part.unit], part.unit == ROOT, part)):
+            end, (shards, replicas) = ends[part.unit], self._groups(part.expert_gpus)
+            node, values = graph.nodes[end], list(wholes[part].values())
             size_bytes = sum(_as(value, how.reduced or how.gathered).size_bytes for value in values)
-            held = list(wholes[unit])
+            held = list(wholes[part])
             if defers:
-                held = [self._keep_whole(unit, ends[unit], size_bytes)]
+                held = [self._keep_whole(part, end, size_bytes)]
                 if not model_pass.is_last:
                     continue
-                del self._unreduced[unit]
+                del self._unreduced[part]
             packed = self._buffer(size_bytes * (how.stage > 1), "compute")
             pack = self._copy(
                 size_bytes * self._own, sum(v.size_bytes for v in values) / size_bytes
             )
-            # The buffer before is free once its collective is through.
-            added = [node.beside(pack, [*held, *previous], [packed], FSDP_COPY)]
+            # The buffers of the unit before are free once their collectives are through.
+            freed = previous if part.unit != packed_unit else []
+            added = [node.beside(pack, [*held, *freed], [packed], FSDP_COPY)]
             for kind, group, sent_bytes in (
-                (_SCATTER, how.shards, size_bytes),
-                (_REDUCE, how.replicas, size_bytes / how.shards.gpus),
+                (_SCATTER, shards, size_bytes),
+                (_REDUCE, replicas, size_bytes / shards.gpus),
             ):
                 if group.gpus > 1:
                     sent.append(draft.add(Value(0)))
                     action = self._communicating(CollectiveOp(kind, sent_bytes, group, _HOST_MS))
                     added.append(node.beside(action, [packed], sent[-1:]))
-            draft.after[ends[unit]] += (_in(batches, each) for each in added)
-            previous = [packed]
+            draft.after[end] += (_in(batches, each) for each in added)
+            previous = [*previous, packed] if part.unit == packed_unit else [packed]
+            packed_unit = part.unit
         end = model_pass.positions[-1]
         draft.after[end].append(_in(batches, waiting(graph.nodes[end], sent + previous)))
 
-    def _keep_whole(self, unit: str, end: int, size_bytes: float) -> int:
-        """Add up a unit's whole gradients. The value is what they take beyond their shards."""
+    def _keep_whole(self, part: _Part, end: int, size_bytes: float) -> int:
+        """Add up a part's whole gradients. The value is what they take beyond their shards."""
         draft, graph, node = self.draft, self._graph, self._graph.nodes[end]
-        if unit not in self._unreduced:
+        if part not in self._unreduced:
             is_recorded = not self._own and (graph.facts.accumulation or 1) > 1
-            more_bytes = 0 if is_recorded else max(size_bytes - self._shards_bytes[unit], 0)
-            self._unreduced[unit] = draft.add(Value(more_bytes, role="unreduced_gradient"))
-            made = node.beside(NOTHING, (), [self._unreduced[unit]])
+            more_bytes = 0 if is_recorded else max(size_bytes - self._shards_bytes[part], 0)
+            self._unreduced[part] = draft.add(Value(more_bytes, role="unreduced_gradient"))
+            made = node.beside(NOTHING, (), [self._unreduced[part]])
             draft.after[end].append(_in("first", made))
         draft.after[end].append(
             node.beside(self._copy(size_bytes * self._own, 2.0), added=FSDP_COPY)
         )
-        return self._unreduced[unit]
+        return self._unreduced[part]
 
-    def _whole_gradients(self, model_pass: ModelPass) -> dict[str, dict[int, Value]]:
+    def _whole_gradients(self, model_pass: ModelPass) -> dict[_Part, dict[int, Value]]:
         """Make each unit's gradients temporaries, from which AccumulateGrad makes the shards."""
         draft, graph, how = self.draft, self._graph, self._how
-        wholes: dict[str, dict[int, Value]] = defaultdict(dict)
+        wholes: dict[_Part, dict[int, Value]] = defaultdict(dict)
         names, shards = {}, {}
         self._shards_bytes.clear()
         for at in model_pass.positions:
@@ -244,10 +281,14 @@ class _Sharder:
             if not accumulates(node) or (gradient := gradient_of(graph, node)) is None:
                 continue
             value, held = _as(graph.values[gradient], how.gathered), gradient
+            expert_gpus = expert_gpus_of(graph, value)
+            groups = self._groups(expert_gpus)
+            if expert_gpus > 1 and not (value.size_bytes and groups[0].gpus * groups[1].gpus > 1):
+                continue  # another GPU's expert, or one that no other GPU has
             if how.stage > 1 and self._own and value.role == "gradient":
                 if gradient in self._made or value.before:
                     held = node.reads[0]
-                    draft.nodes[at] = node.doing(resized_action(node.action, 1 / how.shards.gpus))
+                    draft.nodes[at] = node.doing(resized_action(node.action, 1 / groups[0].gpus))
                 else:
                     held = names[gradient] = draft.add(
                         value.temporary()._replace(role="communication")
@@ -256,8 +297,9 @@ class _Sharder:
                     self._made.add(gradient)
             unit = self._block_of(graph.module_of(node)) or ROOT
             copies = self._copies_in(unit, value)
-            wholes[unit][held] = value.scaled(copies)
-            self._shards_bytes[unit] += draft.values[gradient].size_bytes * copies
+            part = _Part(unit, expert_gpus)
+            wholes[part][held] = value.scaled(copies)
+            self._shards_bytes[part] += draft.values[gradient].size_bytes * copies
         for at in model_pass.positions if names else ():
             node = draft.nodes[at].renamed(names)
             draft.nodes[at] = (
