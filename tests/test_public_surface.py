@@ -97,7 +97,7 @@ CONFIG_KEYS = {
         log_every_n_steps enable_checkpointing enable_model_summary""",
 }
 
-SPLIT = "data host_work forward backward optimizer other communication host"
+SPLIT = "data host_work forward backward optimizer other communication offload host"
 COLUMNS = {
     "operations.csv": """step name phase module source inputs measured_ms predicted_ms predicted_on
         modelled flops bytes intensity measured_flops_per_s measured_bytes_per_s
@@ -108,7 +108,7 @@ JSON_KEYS = """measured predictions unsupported verdict recommended recommendati
     self_check_error findings holders"""
 JSON_PREDICTION_KEYS = """device gpus nodes strategy precision batch_size run_time_ms low_ms high_ms
     bound_by peak_memory_bytes fits samples_per_s mfu steps hours price_per_hour cost_usd
-    host_work_ms occasional_ms_per_step growth_bytes out_of_memory_step
+    host_work_ms occasional_ms_per_step growth_bytes out_of_memory_step host_memory_bytes
     device_time_ms host_time_ms split_ms unmodelled_ms memory anchored notes accumulation
     tensor_parallel fed_step_ms tight allocated_bytes reserved_bytes tokens_per_s what_ifs
     validation_ms_per_step data_wait_ms"""
@@ -158,7 +158,8 @@ def test_mlflow_keys_files_and_columns(store, capsys):
     )
     (run,) = runs(store)
     per_gpu = """step_ms step_low_ms step_high_ms memory_gib fits samples_per_s mfu run_hours
-        cost_usd allocated_gib reserved_gib tight fed_step_ms tokens_per_s""".split()  # noqa: SIM905
+        cost_usd allocated_gib reserved_gib tight fed_step_ms tokens_per_s
+        host_memory_gib""".split()  # noqa: SIM905
     assert set(run.data.metrics) - {"loss", "epoch"} == {
         *("measured_step_ms", "unmodelled_share", "recommended_run_hours", "recommended_cost_usd"),
         "measured_data_wait_ms",

@@ -15,8 +15,8 @@ PHASES = ("forward", "backward", "optimizer", "other")
 def step_split_ms(step: Prediction) -> dict[str, float]:
     """The parts that add up to the step.
 
-    Data, host work and communication count only where no kernel hides them. "host" is the rest of
-    the time in which the GPU has nothing to do.
+    Data, host work, communication and offload count only where no kernel hides them. "host" is the
+    rest of the time in which the GPU has nothing to do.
     """
     loaded_ms = step.run_time_without_ms("host_work") if step.host_work_ms else step.run_time_ms
     split = {
@@ -24,6 +24,7 @@ def step_split_ms(step: Prediction) -> dict[str, float]:
         "host_work": max(step.run_time_ms - loaded_ms, 0.0),
         **_computing_ms(step),
         "communication": step.exposed_communication_ms,
+        "offload": step.exposed_offload_ms,
     }
     total_ms = sum(split.values())
     # Kernels on several streams overlap, so that their sum can exceed the step.

@@ -217,7 +217,9 @@ def _share_of_run_that_fits(estimate: Estimate) -> float:
 
 
 def _memory_overshoot(estimate: Estimate) -> float:
-    return (estimate.prediction.peak_memory_bytes or 0) / estimate.prediction.device.memory_gib
+    step = estimate.prediction
+    of_host = step.host_memory_bytes / (step.device.host_memory_gib or math.inf)
+    return max((step.peak_memory_bytes or 0) / step.device.memory_gib, of_host)
 
 
 def _named(pick: Estimate, among: Sequence[Estimate]) -> str:

@@ -9,7 +9,7 @@ from optracker.analysis.edits import printing
 from optracker.analysis.estimate import Estimate
 from optracker.analysis.mixing import mixing
 from optracker.analysis.recipe import Recipe, described
-from optracker.analysis.verdict import verdict
+from optracker.analysis.verdict import host_need, verdict
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -64,7 +64,7 @@ class Row(Estimate):
             )
             found.append(f"the global batch {'grows' if samples > own else 'shrinks'} {how}")
         if mixed := mixing(self.trace):
-            ranks = max((self.trace.facts.world_size or 1) // job.tensor_parallel, 1)
+            ranks = job.ranks(self.trace.facts.world_size or 1)
             if recipe.batch_size != job.batch_size:
                 samples_seen = units.counted(recipe.batch_size, "sample")
                 found.append(f"{mixed} sees {samples_seen}, not {job.batch_size}")
@@ -72,6 +72,8 @@ class Row(Estimate):
                 found.append(f"{mixed} runs on {units.counted(options.ranks, 'rank')}, not {ranks}")
         if self.prediction.tight and self.prediction.fits:
             found.append("memory is tight")
+        if self.prediction.host_memory_bytes and not self.prediction.device.host_memory_gib:
+            found.append(f"it needs {host_need(self.prediction)}")
         if options.gpus % options.nodes:
             found.append(f"Lightning needs a count that divides over its {options.nodes} nodes")
         return found

@@ -31,6 +31,7 @@ _BOUNDS = {
     "bandwidth": "memory bandwidth",
     "compute": "compute",
     "communication": "communication",
+    "offload": "offload",
 }
 
 
@@ -55,11 +56,22 @@ def verdict(
     if step.fits is None and step.memory is not None:
         doubt = f"it needs {memory_need(step)} without {units.listed(step.fit_doubts)}"
         bound += f", and its fit is unknown ({doubt})"
-    return f"On {name} the step is {bound}."
+    of_host = f" Offload needs {host_need(step)}." if step.host_memory_bytes else ""
+    return f"On {name} the step is {bound}.{of_host}"
+
+
+def host_need(step: Prediction) -> str:
+    """Such as "120 GiB of the host's memory, which has 64"."""
+    host = "the host's" if step.options.nodes == 1 else "each node's"
+    room = step.device.host_memory_gib
+    need = f"{units.gib(step.host_memory_bytes)} GiB of {host} memory"
+    return f"{need}, which has {room:g}" if room else need
 
 
 def memory_need(step: Prediction) -> str:
     need = f"{units.gib(step.peak_memory_bytes or 0)} of {step.device.memory_gib:.1f} GiB"
+    if step.host_overflows:
+        return f"{need}, and {host_need(step)}" if step.gpu_overflows else host_need(step)
     return f"{need} at first and is {filling(step)}" if step.fills_up else need
 
 
@@ -83,6 +95,9 @@ def _evidence(trace: Trace, step: Prediction) -> str:
         return f": it waits {units.figure(step.data_wait_ms)} {of_step} for batches"
     if step.bound_by == "communication":
         return f": collectives add {units.figure(step.exposed_communication_ms)} {of_step}"
+    if step.bound_by == "offload":
+        cause = "paging adds" if step.options.offload == "none" else "copies and the CPU add"
+        return f": {cause} {units.figure(step.exposed_offload_ms)} {of_step}"
     if step.bound_by != "host":
         return ""
     if step.host_work_ms > step.host_time_ms:
@@ -124,7 +139,10 @@ def _way_to_fit(
             changes = described(found.recipe, now, count, bool(step.options.batch_size))
             where = "" if count == gpus else f" on {count} GPUs"
             need = units.gib(found.prediction.peak_memory_bytes or 0)
-            way = f"With {units.listed(changes, 5)} it would fit{where}, in {need} GiB."
+            also = (
+                f" and {host_need(found.prediction)}" if found.prediction.host_memory_bytes else ""
+            )
+            way = f"With {units.listed(changes, 5)} it would fit{where}, in {need} GiB{also}."
             return f"{way} {elsewhere}"
         if keeps_batch:
             return f"{why_batch_is_kept(trace, 'its batch was not split or spread')} {elsewhere}"

@@ -68,6 +68,7 @@ class Device:
         network_gb_per_s: Out of one whole node, in one direction. Until the user states one of the
             two rates, it is a `links.Usual`, which has a range.
         instance, vcpus, host_memory_gib: The rented node's name and size, if that is known.
+        host_speed: How many times as fast as usual the host copies and updates under offload.
         aliases: Other names that find this GPU, those that drivers report among them.
         extends: The catalogue's GPU that this one is a variation of.
     """
@@ -88,6 +89,7 @@ class Device:
     instance: str | None = None
     vcpus: int | None = None
     host_memory_gib: float | None = None
+    host_speed: float = field(default=1.0, repr=False)
     aliases: tuple[str, ...] = field(default=(), repr=False, hash=False)
     extends: str | None = None
     calibration: Calibration | None = field(default=None, repr=False, hash=False)
@@ -97,6 +99,7 @@ class Device:
         _check_choice("interconnect", self.interconnect, INTERCONNECTS)
         for figure, limits in FIGURE_RANGES.items():
             _check_range(figure, getattr(self, figure), *limits)
+        _check_range("host_speed", self.host_speed, 0.001, 1e9)
         for dtype, peak in self.peak_tflops.items():
             _check_choice("A format in peak_tflops", dtype, FORMATS)
             _check_range(f"peak_tflops.{dtype}", peak, *_PEAK_RANGE_TFLOPS)

@@ -12,7 +12,7 @@ from optracker.devices.offers import Offer, instances, offers, read_table
 
 INSTANCES_PATH = Path(__file__).with_name("instances.csv")
 
-_OF_MACHINE = (*LINKS, "gpus_per_node", "instance", "vcpus", "host_memory_gib")
+_OF_MACHINE = (*LINKS, "gpus_per_node", "instance", "vcpus", "host_memory_gib", "host_speed")
 
 
 def find_instance(name: str) -> Device | None:

@@ -6,9 +6,10 @@ from optracker.devices import Device, find_device
 from optracker.devices.links import Usual, ends
 from optracker.devices.torch_builds import build_note
 from optracker.prediction.options import Options
+from optracker.prediction.passes.offload.feature import library_of
 from optracker.prediction.passes.parallel.layout import recorded_shards
 from optracker.prediction.unmodelled import unmodelled_settings
-from optracker.trace import Trace
+from optracker.trace import RunFacts, Trace
 
 
 def of_job(trace: Trace, device: Device, options: Options) -> Iterator[str]:
@@ -17,12 +18,25 @@ def of_job(trace: Trace, device: Device, options: Options) -> Iterator[str]:
     if recorded_shards(trace) > 1 and not options.is_sharded:
         yield "The trace was sharded. Its weights count whole here, and its buffers remain."
     yield from _of_links(device, options)
+    yield from _of_offload(trace.facts, options)
     traced = find_device(trace.facts.gpu or "")
     has_build = traced is not None and traced.name == device.catalogue_name
     if not has_build and (note := build_note(device, options.torch_version)):
         yield note
     if options.gpus > 1 and not trace.parameters:
         yield "The trace names no parameters, so their communication may be missing."
+
+
+def _of_offload(facts: RunFacts, options: Options) -> Iterator[str]:
+    if options.offload == "optimizer" and not facts.deepspeed:
+        yield (
+            "FSDP cannot offload the optimizer alone, so that is predicted as DeepSpeed does it. "
+            "DeepSpeed's buckets, 1 to 4 GB by default, count only if the job is traced with it."
+        )
+    is_fsdp1 = options.offload == "weights" and library_of(facts, options) == "fsdp1"
+    is_summed = facts.defers_reduction or options.pipeline_parallel > 1
+    if is_fsdp1 and options.accumulation > 1 and not is_summed:
+        yield "Under offload, FSDP1 loses the gradients that it accumulates outside no_sync."
 
 
 def _of_links(device: Device, options: Options) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from optracker.devices import Device
 from optracker.prediction.growth import Kept, full_at
+from optracker.prediction.host_side import HostSide
 from optracker.prediction.memory import Memory
 from optracker.prediction.operations import PredictedOperation
 from optracker.prediction.options import Options
@@ -15,7 +16,7 @@ from optracker.prediction.run_length import Batching, RunLength
 from optracker.prediction.simulate.modelled import TimedStep
 from optracker.trace.frames import OperationList
 
-BoundBy = Literal["data", "host", "bandwidth", "compute", "communication"]
+BoundBy = Literal["data", "host", "bandwidth", "compute", "communication", "offload"]
 Obstacle = Literal["data", "host_work", "syncs", "host", "communication"]
 
 _LONGEST_RUN_STEPS = 1_000_000  # that a run of unknown length is feared to have
@@ -46,6 +47,7 @@ class Prediction:
         kept: What builds up on the GPU from step to step, line by line.
         length: Of the run in which that must fit.
         timed_steps: The graph and the times of each tracked step.
+        host_side: Offload's part, which the range, the notes and `bound_by` take in once.
     """
 
     device: Device
@@ -80,6 +82,39 @@ class Prediction:
     _list_operations: Callable[[], OperationList[PredictedOperation]]
     _count_memory: Callable[[], Memory | None]
     _time_validation: Callable[[], float | None]
+    host_side: HostSide | None = None
+
+    def __post_init__(self) -> None:
+        if self.host_side is not None:
+            return
+        side = HostSide.of(self.timed_steps, self.device, self.options)
+        changes: dict[str, object] = {"host_side": side}
+        if side.exposed_ms:
+            ends_ms = side.widened(self.low_ms, self.run_time_ms, self.high_ms)
+            changes |= zip(("low_ms", "high_ms"), ends_ms, strict=True)
+            changes["notes"] = (*side.notes(self.device, self.options), *self.notes)
+            # The replay counts the waits for all transfers as exposed communication.
+            between_gpus_ms = max(self.exposed_communication_ms - side.exposed_ms, 0.0)
+            changes["exposed_communication_ms"] = min(between_gpus_ms, self.communication_ms)
+            if self.bound_by == "communication" and side.exposed_ms > between_gpus_ms:
+                changes["bound_by"] = "offload"
+        for name, value in changes.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def exposed_offload_ms(self) -> float:
+        """What the copies to and from the host, and the update on its CPUs, add to the step."""
+        return self.host_side.exposed_ms if self.host_side else 0.0
+
+    @property
+    def host_memory_bytes(self) -> int:
+        """What offload, or a paged optimizer without room, needs in one node's memory."""
+        return self.host_side.memory_bytes if self.host_side else 0
+
+    @property
+    def host_overflows(self) -> bool:
+        """Whether that exceeds the instance's memory. It is False where that is unknown."""
+        return self.host_memory_bytes > (self.device.host_memory_gib or math.inf) * 2**30
 
     @cached_property
     def operations(self) -> OperationList[PredictedOperation]:
@@ -140,7 +175,11 @@ class Prediction:
 
     @property
     def peak_overflows(self) -> bool:
-        """Whether the modelled peak exceeds the GPU's memory. Searches go by this."""
+        """Whether the peak exceeds the GPU's memory, or the host's. Searches go by this."""
+        return self.gpu_overflows or self.host_overflows
+
+    @property
+    def gpu_overflows(self) -> bool:
         return (self.peak_memory_bytes or 0) > self.device.memory_gib * 2**30
 
     @property
@@ -188,6 +227,9 @@ class Prediction:
             memory = f"{peak_gib:.1f} of {self.device.memory_gib:.1f} GiB, {verdict}"
             if self.fills_up:
                 memory += f" (full near step {self.out_of_memory_step:,})"
+        if self.host_memory_bytes:
+            room = f" of {self.device.host_memory_gib:g}" if self.device.host_memory_gib else ""
+            memory += f"\n  host memory: {self.host_memory_bytes / 2**30:.1f}{room} GiB a node"
         return (
             f"Prediction for {count}{self.device.name} in {options.precision}\n"
             f"  step: {self.run_time_ms:,.2f} ms (80% range {self.low_ms:,.2f} to "

@@ -52,6 +52,7 @@ FIGURES = {
     "fed_step_ms": Figure(_of_step("fed_step_ms"), "fed_step_ms"),
     "bound_by": Figure(_of_step("bound_by")),
     "peak_memory_bytes": Figure(_of_step("peak_memory_bytes"), "memory_gib", units.GIB),
+    "host_memory_bytes": Figure(_of_step("host_memory_bytes"), "host_memory_gib", units.GIB),
     "fits": Figure(_of_step("fits"), "fits"),
     "tight": Figure(_of_step("tight"), "tight"),
     "allocated_bytes": Figure(_of_memory("allocated_bytes"), "allocated_gib", units.GIB),

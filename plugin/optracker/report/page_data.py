@@ -15,6 +15,7 @@ from optracker.analysis.grouping import (
     group_operations,
     module_tree,
 )
+from optracker.analysis.verdict import host_need
 from optracker.devices import find_device
 from optracker.devices.machines import in_usual_machine
 from optracker.report import figures, source_lines, text, wording
@@ -90,6 +91,7 @@ def _gpu(estimate: Estimate) -> dict[str, Any]:
         "split": step_split_ms(step),
         "memory": step.memory and list(step.memory.parts.values()),
         "capacityBytes": step.device.memory_gib * units.GIB,
+        "hostNeed": host_need(step) if step.host_memory_bytes else None,
         "peakFlops": step.peak_tflops * 1e12,
         "peakBytes": step.device.bandwidth_gb_per_s * 1e9,
     }

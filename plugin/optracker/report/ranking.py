@@ -146,6 +146,7 @@ def _cells(row: Row, batches: bool) -> dict[str, str]:
     instances = prices.machines(row)
     doubt = " fit unknown" if step.fits is None else ""
     doubt = doubt or (" at first" if step.fills_up else "")
+    doubt = " host full" if step.host_overflows else doubt
     return {
         "GPUs": prices.hardware(row),
         "instances": instances,

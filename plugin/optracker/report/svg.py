@@ -19,6 +19,7 @@ COLOURS = {
     "optimizer": "#8a5cd6",
     "other": "#7d8899",
     "communication": "#d6548c",
+    "offload": "#7a9a1e",
     "host": "#d3d8e0",
 }
 _INK, _MUTED, _ALARM = "#1b2330", "#5d6879", "#c22f2f"

@@ -120,6 +120,7 @@ def _gpus(assessment: Assessment) -> Iterator[Item]:
         yield text.wrapped(wording.FED)
     if full := [f"{s.out_of_memory_step:,} on {name}" for name, s in steps.items() if s.fills_up]:
         yield text.wrapped(f"Growth fills the memory near step {', '.join(full)}.")
+    yield text.wrapped(wording.full_hosts(steps.values()))
     yield text.wrapped(wording.run_scope(estimates))
     if not picks or goal.limits:
         yield text.wrapped(assessment.recommendation)

@@ -1,10 +1,11 @@
 """The sentences that the terminal, Markdown, SVG and HTML reports share."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from optracker.analysis import Assessment, Estimate, Finding, units
+from optracker.analysis.verdict import host_need
 from optracker.errors import forgiving
 from optracker.prediction import Prediction
 from optracker.prediction.features import FEATURES
@@ -99,6 +100,12 @@ def run_scope(estimates: Sequence[Estimate], steps: int | None = None) -> str:
     if counted:
         scope = f"with {units.listed(counted)}, {scope}"
     return f"Run: {length}, {scope}. {price_note(estimates)}".rstrip()
+
+
+def full_hosts(steps: Iterable[Prediction]) -> str:
+    """Why a step that may fit on the GPU does not fit on its instance."""
+    needs = [f"{host_need(s)}, on {s.device.name}" for s in steps if s.host_overflows]
+    return f"Offload needs {'; '.join(needs)}." if needs else ""
 
 
 def throughput(estimate: Estimate) -> str | None:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from optracker.costs import Work, count
 from optracker.prediction.timing.collectives import Collective
+from optracker.prediction.timing.offload import HostOp
 from optracker.trace import Call, Operation, Parameter, RunFacts, dtype_bytes
 
 Stage = Literal["forward", "rerun", "backward", "optimizer", "other"]
@@ -22,7 +23,7 @@ class Value(NamedTuple):
 
     Attributes:
         dtype: None where it is not known, or stays the same in any precision.
-        role: A storage's, "communication" or "unreduced_gradient".
+        role: A storage's, "communication", "unreduced_gradient", or one of the host's below.
         parameter: The position of the parameter that it is, or belongs to, or is a copy of.
         before, after: Whether it is there when the step starts, and still when it ends.
         stream: The CUDA stream that allocates it. Each stream keeps its freed memory to itself.
@@ -63,6 +64,9 @@ class Value(NamedTuple):
 HOST = "host"
 """The `stream` of a value in the host's memory."""
 
+OFFLOADED, PAGED = "offloaded", "paged"
+"""The roles of what counts against the host's memory: always, or if the GPU has no room for it."""
+
 UNKNOWN = 0
 """The first value of every graph. It has no size, and stands for each tensor without a storage."""
 
@@ -81,9 +85,12 @@ class Group(NamedTuple):
 
 
 class CollectiveOp(NamedTuple):
-    """A call of a collective, such as an all-reduce. `host_ms` is the Python time around it."""
+    """A call of a collective, such as an all-reduce. `host_ms` is the Python time around it.
 
-    kind: Collective
+    Offload's copies and updates run beside the kernels too. Their group is the node's GPUs.
+    """
+
+    kind: Collective | HostOp
     size_bytes: float
     group: Group
     host_ms: float = 0.0

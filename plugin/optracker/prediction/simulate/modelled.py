@@ -4,19 +4,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from optracker.costs.registry import UNKNOWN
 from optracker.devices import Device
 from optracker.prediction.graph import Action, CollectiveOp, Graph, Stage
 from optracker.prediction.graph.unfold import Issued, collectives_of, unfolded, unfolded_operations
 from optracker.prediction.libraries import Libraries
+from optracker.prediction.simulate.offload import host_transfers
 from optracker.prediction.simulate.replay import Order, Replay, Task, Transfer
 from optracker.prediction.timing.calibrated import corrections
 from optracker.prediction.timing.coefficients import Coefficients
-from optracker.prediction.timing.collectives import collective_ms
+from optracker.prediction.timing.collectives import Collective, collective_ms
 from optracker.prediction.timing.host import Launch, time_host
 from optracker.prediction.timing.kernels import time_kernel
+from optracker.prediction.timing.offload import HOST_OPS
 from optracker.prediction.timing.spreads import is_grouped
 from optracker.prediction.timing.terms import Target
 from optracker.trace import Operation, Step
@@ -202,7 +204,11 @@ def time_graph(
         entries.append(EqualNodes(each, counts[number] * times, stage, step.operations[op]))
         tasks.append(Task(times * each.task.host_ms, times * each.task.device_ms, action.syncs))
     transfers = []
-    for (collective, start, wait), times in collectives:
+    for issued, times in collectives:
+        collective, start, wait = issued
+        if collective.kind in HOST_OPS:
+            transfers += host_transfers(graph, issued, times, machine)
+            continue
         duration_on = partial(_collective_ms, collective, times)
         transfers.append(
             Transfer(duration_on(machine), start, wait, collective.group.link, DRAG, duration_on)
@@ -212,7 +218,8 @@ def time_graph(
 
 @lru_cache(maxsize=4096)
 def _collective_ms(collective: CollectiveOp, times: int, device: Device) -> float:
-    kind, size_bytes, (gpus, nodes, sharers), _ = collective
+    _, size_bytes, (gpus, nodes, sharers), _ = collective
+    kind = cast(Collective, collective.kind)
     if sharers > 1:
         network_gb_per_s = max(device.network_gb_per_s / sharers, 0.001)
         gpus_per_node = max(device.gpus_per_node // sharers, 1)

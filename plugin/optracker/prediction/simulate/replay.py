@@ -17,13 +17,14 @@ class Task(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """A collective. Transfers of one `link` run one after another, beside the kernels.
+    """A collective, or offload's work. Those of one `link` run in turn, beside the kernels.
 
     Attributes:
         after: The place of the task whose kernels must end first; -1 for none.
         before: The place of the first task that waits for it; past the last for none.
         drag: By how much it lengthens each millisecond of the kernels beside it.
         duration_on: Its milliseconds on another device's links. None if it was measured.
+        offload_ms: The time of a copy or an update of offload. Its `duration_ms` is then 0.
     """
 
     duration_ms: float
@@ -32,6 +33,14 @@ class Transfer(NamedTuple):
     link: Hashable = None
     drag: float = 0.0
     duration_on: Callable[[Any], float] | None = None
+    offload_ms: float = 0.0
+
+    def on_links_of(self, device: object) -> "Transfer":
+        if self.duration_on is None:
+            return self
+        if self.offload_ms:
+            return self._replace(offload_ms=self.duration_on(device))
+        return self._replace(duration_ms=self.duration_on(device))
 
 
 class Order(NamedTuple):
@@ -146,10 +155,7 @@ class Replay:
     def on_links_of(self, device: object) -> "Replay":
         """The same tasks, with each modelled transfer timed again."""
         other = copy.copy(self)
-        other.transfers = [
-            each._replace(duration_ms=each.duration_on(device)) if each.duration_on else each
-            for each in self.transfers
-        ]
+        other.transfers = [each.on_links_of(device) for each in self.transfers]
         return other
 
     def time_ms(self, data_wait_ms: float = 0, communicates: bool = True) -> float:
@@ -162,8 +168,9 @@ class Replay:
         for end, piece in self._order.sequence:
             host_ms, device_ms = self._pieces[piece].run(host_ms, device_ms, dragged_until_ms, drag)
             while started < len(transfers) and (transfers[started].after < end or end == last):
-                duration_ms, _, before, link, its_drag, _ = transfers[started]
+                duration_ms, _, before, link, its_drag, _, offload_ms = transfers[started]
                 started += 1
+                duration_ms += offload_ms
                 end_ms = free_ms[link] = max(free_ms[link], host_ms, device_ms) + duration_ms
                 waiter = min(max(before, end), last)
                 needed_ms[waiter] = max(needed_ms.get(waiter, 0.0), end_ms)

@@ -59,10 +59,11 @@ function gauge(gpu, wholeBytes) {
 
 function memoryUse(gpu) {
   const gib = (bytes) => (bytes / 2 ** 30).toFixed(1);
-  const use = `${gib(sum(gpu.memory))} of ${gib(gpu.capacityBytes)} GiB`;
+  const use = `${gib(sum(gpu.memory))} of ${gib(gpu.capacityBytes)} GiB${gpu.hostNeed ? `; ${gpu.hostNeed}` : ""}`;
   if (gpu.fullAtStep) return `${use}, ${gpu.fits === false ? "" : "may be "}full near step ${gpu.fullAtStep.toLocaleString("en-US")}`;
   if (gpu.fits !== true && gpu.fits !== false) return `${use}, fit unknown`;
-  return gpu.fits ? `${use}${gpu.tight ? ", tight" : ""}` : `${use}, ${gib(sum(gpu.memory) - gpu.capacityBytes)} too much`;
+  if (!gpu.fits && sum(gpu.memory) <= gpu.capacityBytes) return use;
+  return gpu.fits ? `${use}${gpu.tight ? ", tight" : ""}` : `${use}, ${gib(sum(gpu.memory) - gpu.capacityBytes)} too much${gpu.hostNeed ? " on the GPU" : ""}`;
 }
 
 function drawMemory(gpus, chosen) {

@@ -21,9 +21,7 @@ def hold_as_deepspeed(graph: Graph, stage: int, shards: int, dtype: str) -> Grap
         return graph
     weights = [value for value in graph.values if value.role == "parameter"]
     weights = [w.in_dtype(dtype) if is_trained(graph, w) else w for w in weights]
-    shard_bytes = sum(weight.size_bytes * weight.copies for weight in weights)
     trained_elements = sum(w.elements * w.copies for w in weights if is_trained(graph, w))
-    largest_bytes = max((weight.size_bytes * shards for weight in weights), default=0)
     for at, value in enumerate(graph.values):
         if is_trained(graph, value):
             draft.values[at] = value._replace(role="optimizer_state")
@@ -32,20 +30,24 @@ def hold_as_deepspeed(graph: Graph, stage: int, shards: int, dtype: str) -> Grap
         elif value.role == "gradient" and value.dtype in FLOATS:
             draft.values[at] = value.in_dtype(dtype).scaled(stage < 3)._replace(stream="compute")
 
+    # The model's own weights stay whole before the third stage.
+    wholes = [w.scaled(max(shards / w.expert_gpus, 1)) for w in weights]
+    largest_bytes = max((weight.size_bytes for weight in wholes), default=0)
+    whole_bytes = sum(weight.size_bytes * weight.copies for weight in wholes)
+    for weight in weights if stage == 3 else wholes:
+        draft.add(weight._replace(role="buffer", before=True, after=True))
+
     def keep(size_bytes: float, role: str) -> None:
         draft.add(Value(size_bytes, role=role, before=True, after=True))
 
     bucket_bytes = sizes.bucket_elements * dtype_bytes(graph.facts.reduce_dtype or dtype)
     passes = model_passes(graph)
     if stage == 3:
-        keep(shard_bytes, "buffer")
         keep(trained_elements * element_bytes, "gradient")
         keep(bucket_bytes, "communication")
         live_bytes = max(sizes.live_elements * element_bytes, largest_bytes)
         for each in passes:
-            _hold(draft, each.positions, min(live_bytes, shard_bytes * shards))
-    else:
-        keep(shard_bytes * shards, "buffer")
+            _hold(draft, each.positions, min(live_bytes, whole_bytes))
     for each in (each for each in passes if each.backward and stage):
         buckets = 0 if stage == 3 else 2 if sizes.overlaps else 1
         # A weight's whole gradient is made before it goes into a bucket.
