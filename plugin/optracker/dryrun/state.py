@@ -44,7 +44,7 @@ class DryState:
         followed_axes: The what-ifs whose axes it has handed to torch, and not to code of its own.
         micro_batches: Into how many a pipeline's schedule cuts each batch of the loader.
         liger: The switches with which it has had Liger patch its model.
-        model_takes_loss: Whether a model of transformers has taken the loss from its labels.
+        model_takes_loss: Whether a model of transformers in training mode has taken its own loss.
         launched_with: The switches that `accelerate launch` would have set, once it is asked.
         validation_facts: How often it validates, as keywords of `RunFacts`.
         chosen: The modules of the facts "sharded_modules", "checkpointed_modules" and

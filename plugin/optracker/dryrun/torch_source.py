@@ -256,7 +256,8 @@ class DryTorchSource:
 
     def _batches(self) -> int:
         """Backward passes from different lines are different work, as in a GAN."""
-        is_repeated = len(set(self._backwards)) == 1 and len(self.detector.optimizers) <= 1
+        has_one_model = len(self.detector.optimizers) <= 1 or self._dry.micro_batches > 1
+        is_repeated = len(set(self._backwards)) == 1 and has_one_model
         return len(self._backwards) if is_repeated else 1
 
     def _record(self, is_on: bool) -> None:

@@ -24,6 +24,7 @@ CONFIG = OptionTable(
         steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers
         flops_profiler comms_logger tensorboard wandb comet csv_monitor disable_python_gc
         dataloader_drop_last data_parallel_size use_data_before_expert_parallelism
+        seq_parallel_communication_data_type
     """,
 )
 ZERO = OptionTable(

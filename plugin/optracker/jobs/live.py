@@ -121,11 +121,8 @@ def of_switches() -> JobSpec:
 
 
 def _of_module(module: Module) -> JobSpec:
-    """What Liger, transformers or DeepSpeed has made of one module."""
+    """What transformers or DeepSpeed has made of one module."""
     spec, own = JobSpec(), vars(module)
-    forward = own.get("forward") or vars(type(module)).get("forward")
-    if str(getattr(forward, "__module__", "")).startswith("liger_kernel"):
-        spec |= JobSpec(traced_what_ifs={"fused_kernels": True})
     if own.get("_device_mesh") and is_kind(module, "PreTrainedModel"):
         config = vars(getattr(module.config, "distributed_config", None) or SimpleNamespace())
         spec |= transformers.from_distributed_config(config, distributed.get_world_size())

@@ -80,9 +80,7 @@ def job_layout(facts: RunFacts, given: Mapping[str, Any]) -> dict[str, Any]:
 def recorded_options(trace: Trace) -> Options:
     """What the recorded operations show, on one GPU."""
     shown = (feature.recorded(trace) for feature in FEATURES.values())
-    options = Options(**{name: value for fields in shown for name, value in fields.items()})
-    is_fused = "fused_kernels" in (trace.facts.traced_what_ifs or ())
-    return replace(options, fused_kernels=True) if is_fused else options
+    return Options(**{name: value for fields in shown for name, value in fields.items()})
 
 
 def _check_trace(trace: Trace, options: Options) -> None:

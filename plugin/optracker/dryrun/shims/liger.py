@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from optracker.capture.live.lines import frames
 from optracker.dryrun.patches import Patches, named_arguments
 from optracker.dryrun.shims.gpu.packages import STAND_INS, Package
 from optracker.dryrun.shims.registry import shim
@@ -29,7 +30,8 @@ def _trainer(module: Any, patches: Patches, dry: DryState) -> None:
 def _loss_of_model(module: Any, patches: Patches, dry: DryState) -> None:
     @patches.wrap(module, "fixed_cross_entropy")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
-        dry.model_takes_loss = True
+        selves = (f.f_locals.get("self") for f in frames() if f.f_code.co_name == "forward")
+        dry.model_takes_loss |= getattr(next(selves, None), "training", False)
         return original(*args, **kwargs)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import MutableMapping
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch.nn import Module
 from torch.utils._pytree import tree_map_only
 
 from optracker.dryrun.patches import Patches, forget_answers, named_arguments
+from optracker.dryrun.shims.frameworks.meshes import mesh_of
 from optracker.dryrun.shims.frameworks.sharding import choose_units, selected
 from optracker.dryrun.shims.registry import shim
 from optracker.dryrun.sites import Call, called, model_is_ready
@@ -21,6 +23,7 @@ from optracker.jobs import JobSpec
 from optracker.jobs.accelerate import from_accelerator, is_fp8_recipe
 from optracker.jobs.accelerate_launch import FILE_VARIABLE, config_file, from_config_file
 from optracker.jobs.accounting import is_off
+from optracker.jobs.mesh import ULYSSES
 from optracker.jobs.transformers import untied_embeddings
 from optracker.parsing import PRECISIONS
 
@@ -94,6 +97,13 @@ def _accelerate(accelerate: Any, patches: Patches, dry: DryState) -> None:
                 dry.spec |= JobSpec(arguments={"takes_stage": not (self.hf_ds_config or file)})
             original(self)
 
+    if hasattr(accelerate, "ParallelismConfig"):
+
+        @patches.wrap(accelerate.ParallelismConfig, "__post_init__")
+        def _(original: Any, self: Any) -> None:
+            launch(dry)
+            original(self)
+
     @patches.wrap(accelerator_class, "__init__")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(original, self, *args, **kwargs)
@@ -132,11 +142,13 @@ def _accelerate(accelerate: Any, patches: Patches, dry: DryState) -> None:
     patches.wrap(accelerator_class, "maybe_context_parallel")(lambda *_, **__: nullcontext())
 
     @patches.wrap(accelerate.accelerator, "prepare_data_loader")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         """The GPUs that work on one batch together all get that batch."""
+        if ULYSSES in dry.spec.unmodelled:
+            loader.collate_fn = partial(_with_shifted_labels, loader.collate_fn)
         if "torch_device_mesh" in kwargs:
             kwargs["torch_device_mesh"] = None
-        return original(*args, **kwargs | {"num_processes": dry.ranks})
+        return original(loader, *args, **kwargs | {"num_processes": dry.ranks})
 
     @patches.wrap(accelerator_class, "prepare")
     def _(original: Any, self: Any, *given: Any, **kwargs: Any) -> Any:
@@ -173,9 +185,21 @@ def _accelerate(accelerate: Any, patches: Patches, dry: DryState) -> None:
 def _show_layout(dry: DryState, state: Any, parallelism: Any) -> None:
     """Scripts read the mesh. The config that libraries see leaves the model and the batch whole."""
     state.device_mesh = parallelism.build_device_mesh("cuda")
+    if ULYSSES in dry.spec.unmodelled:  # scripts gather a loss from each GPU of a sequence
+        state.device_mesh = mesh_of(dry, (dry.ranks, parallelism.sp_size), ("dp", "sp"))
     dry.followed_axes.add("context_parallel")
     state.parallelism_config = whole = copy(parallelism)
     vars(whole).update(tp_size=1, cp_size=1, sp_size=1)
+
+
+def _with_shifted_labels(collate: Any, samples: Any) -> Any:
+    """Ulysses' loader adds them to each batch."""
+    batch = collate(samples)
+    if isinstance(batch, MutableMapping) and "labels" in batch and "shift_labels" not in batch:
+        batch["shift_labels"] = torch.nn.functional.pad(
+            batch["labels"][..., 1:], (0, 1), value=-100
+        )
+    return batch
 
 
 def _restore_variables(before: dict[str, str]) -> None:

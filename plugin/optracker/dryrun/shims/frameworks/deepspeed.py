@@ -115,7 +115,7 @@ class PipelineEngineStandIn(EngineStandIn):
         vars(self)["_batch_fn"] = fn
 
     def set_dataloader(self, loader: Any) -> None:
-        self.data_iterator = chain.from_iterable(repeat(loader))
+        self.data_iterator = _repeating(loader)
 
     def set_dataiterator(self, iterator: Any) -> None:
         self.data_iterator = iterator
@@ -124,6 +124,10 @@ class PipelineEngineStandIn(EngineStandIn):
         return True
 
     is_last_stage = is_first_stage
+
+
+def _repeating(loader: Any) -> Any:
+    return chain.from_iterable(repeat(loader))
 
 
 @shim("deepspeed")
@@ -206,6 +210,7 @@ def _fill(module: ModuleType) -> None:
         "deepspeed.ops.adam": ("FusedAdam", "DeepSpeedCPUAdam"),
         "deepspeed.accelerator": (),
         "deepspeed.pipe": (),
+        "deepspeed.utils": (),
     }.get(module.__name__)
     if names is None:
         raise ModuleNotFoundError(f"No module named {module.__name__!r}", name=module.__name__)
@@ -213,6 +218,8 @@ def _fill(module: ModuleType) -> None:
     vars(module).update(add_config_arguments=_add_config_arguments, get_accelerator=lambda: _GPU)
     if module.__name__ == "deepspeed":
         vars(module)["PipelineModule"] = import_module("deepspeed.pipe").PipelineModule
+    elif module.__name__ == "deepspeed.utils":
+        vars(module)["RepeatingLoader"] = _repeating
     elif module.__name__ == "deepspeed.pipe":
         for name in ("PipelineModule", "LayerSpec", "TiedLayerSpec"):
             setattr(module, name, getattr(deepspeed_pipeline, name))

@@ -20,14 +20,19 @@ from optracker.jobs.spec import is_kind
 
 def device_mesh(dry: DryState, shape: Sequence[int], names: Sequence[str] | None) -> Any:
     """A DeviceMesh on which each axis that divides the model or the sequence has the size 1."""
-    from torch.distributed.device_mesh import DeviceMesh
-
     spec = from_mesh(shape, names)
     dry.spec |= spec
     dry.axes |= spec.what_ifs
     distributed.init_process_group(world_size=dry.spec.world_size or math.prod(shape))
     axes = zip_longest(shape, names or (), fillvalue="")
     sizes = [1 if what_if_of(str(name)) else int(size) for size, name in axes]
+    return mesh_of(dry, sizes, names)
+
+
+def mesh_of(dry: DryState, sizes: Sequence[int], names: Sequence[str] | None) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    distributed.init_process_group()
     with dry.mode.aside():
         ranks = torch.arange(math.prod(sizes), device="cpu").view(sizes)
         return DeviceMesh("cpu", ranks, mesh_dim_names=tuple(names) if names else None)
@@ -50,6 +55,9 @@ def _use(dry: DryState, what_if: str, mesh: Any) -> None:
 
 @shim("torch.distributed.device_mesh")
 def _device_mesh(module: Any, patches: Patches, dry: DryState) -> None:
+    # transformers copies the keywords of `from_pretrained`, which may hold a mesh.
+    patches.set(module.DeviceMesh, "__deepcopy__", lambda mesh, _: mesh)
+
     @patches.wrap(module, "init_device_mesh", aliases=True)
     def _(_: Any, device_type: str, mesh_shape: Any, mesh_dim_names: Any = None, **__: Any) -> Any:
         return device_mesh(dry, mesh_shape, mesh_dim_names)
