@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from optracker.analysis.edits.support import as_run, obstacles
+from optracker.analysis.edits.support import as_run, has_switch, obstacles
 from optracker.analysis.recipe import DEGREES, MOVES, Recipe
 from optracker.devices import Device
 from optracker.prediction.features import FEATURES
@@ -82,6 +82,9 @@ class Space:
             own = MOVES.get((name, getattr(job, name)))
             if (own and own.changes_arithmetic) or not FEATURES[name].can_change(trace):
                 self._values[name] = [getattr(job, name)]
+        for name in STEPWISE:
+            own, *others = self._values[name]
+            self._values[name] = [own, *(v for v in others if has_switch(trace, name, v))]
         for name in ("context_parallel", "pipeline_parallel") if keeps_batch else ():
             self._values[name] = [getattr(job, name)]
 
@@ -141,9 +144,8 @@ class Space:
         near: dict[str, Sequence[Any]] = {name: [getattr(start, name)] for name in values}
         for name in values.keys() - STEPWISE:
             others = [getattr(self.job, name), *(COMMON[name] if name in _FOLLOWING else ())]
-            near[name] = list(
-                dict.fromkeys([*near[name], *(v for v in others if v in values[name])])
-            )
+            allowed = (value for value in others if value in values[name])
+            near[name] = list(dict.fromkeys([*near[name], *allowed]))
         return near
 
     def _no_harder(
