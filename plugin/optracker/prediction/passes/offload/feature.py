@@ -36,7 +36,8 @@ class Offload(Feature):
         return {self.name: _recorded(trace)}
 
     def can_change(self, trace: Trace) -> bool:
-        return super().can_change(trace) and _recorded(trace) == "none"
+        is_plain = _recorded(trace) == "none" and not _ran_under_deepspeed(trace.facts)
+        return super().can_change(trace) and is_plain
 
     def check_trace(self, trace: Trace, options: Options, recorded: Options) -> None:
         if refusal := _refusal(trace, options, recorded):
@@ -95,9 +96,11 @@ def _refusal(trace: Trace, options: Options, recorded: Options) -> str | None:
     facts, strategy = trace.facts, options.strategy
     if recorded.offload != "none":
         return (
-            f"cannot be told from a step that ran on a GPU with offload={recorded.offload}, since "
-            "its copies and its update are in the trace. A dry run of the job can."
+            f"cannot be told from a step that ran with offload={recorded.offload}, since its "
+            "copies and its update are in the trace. A dry run of the job can."
         )
+    if _ran_under_deepspeed(facts):
+        return "cannot tell DeepSpeed's buffers apart in a live trace. A dry run of the job can."
     if options.offload == "optimizer" and not facts.optimizers:
         return "needs a step that updates the weights. For inference, use offload=weights."
     if "8bit" in (options.optimizer or ""):
@@ -116,13 +119,18 @@ def _refusal(trace: Trace, options: Options, recorded: Options) -> str | None:
     return None
 
 
+def _ran_under_deepspeed(facts: RunFacts) -> bool:
+    return bool(facts.deepspeed) and facts.origin != "dry"
+
+
 @computed_once
 def _recorded(trace: Trace) -> str:
-    """Only a step that ran on a GPU shows its offload. A CPU has nothing to copy."""
-    if not trace.ran_on_gpu:
-        return "none"
-    if said := (trace.facts.what_ifs or {}).get("offload"):
+    """What the job says that its operations show, or else where a GPU's trace has the state."""
+    if said := (trace.facts.traced_what_ifs or {}).get("offload"):
         return str(said)
+    # Paged state looks like the host's.
+    if not trace.ran_on_gpu or any(".Paged" in each.name for each in trace.facts.optimizers):
+        return "none"
     on_host, on_gpu = _bytes_on_host(trace), Counter[str]()
     for storage in trace.records[0].storages:
         on_gpu[storage.role] += storage.size_bytes * (storage.device != "cpu")

@@ -20,7 +20,7 @@ from optracker.prediction.passes.parallel.collectives import (
     model_passes,
     waiting,
 )
-from optracker.prediction.passes.parallel.sharding import _running_in
+from optracker.prediction.passes.parallel.sharding import _HOST_MS, _running_in
 from optracker.prediction.timing.offload import HostOp
 from optracker.trace import Call
 
@@ -69,8 +69,8 @@ def blocking(draft: Draft, beside: Node, kind: HostOp, size_bytes: float, ranks:
 
 
 @lru_cache(maxsize=4096)
-def _action(kind: HostOp, size_bytes: float, ranks: int) -> Action:
-    return communicating(CollectiveOp(kind, round(size_bytes), Group(ranks)))
+def _action(kind: HostOp, size_bytes: float, ranks: int, host_ms: float = 0.0) -> Action:
+    return communicating(CollectiveOp(kind, round(size_bytes), Group(ranks), host_ms))
 
 
 class _Offloader:
@@ -96,6 +96,7 @@ class _Offloader:
         draft, nodes, how = self.draft, self._graph.nodes, self._how
         batches: _Batches = "each" if how.stage > 1 else "first"
         has_buffers = how.stage > 1 and not how.has_masters  # DeepSpeed's are counted already
+        hooks_ms = _HOST_MS if how.shards == 1 else 0.0  # Sharding counts them with its gathers.
         prefetch = model_pass.positions.start
         for name, span in spans.items():
             if not (unit := self._state.units[name]).kept_bytes:
@@ -103,7 +104,7 @@ class _Offloader:
             if not (model_pass.backward and name in self._loaded):
                 size_bytes = (unit.whole_bytes or unit.kept_bytes) * has_buffers
                 loaded = self._loaded[name] = draft.add(Value(size_bytes, role="communication"))
-                action = _action("to_gpu", unit.kept_bytes, how.ranks)
+                action = _action("to_gpu", unit.kept_bytes, how.ranks, hooks_ms)
                 copy, wait = nodes[prefetch].beside(action, (), [loaded]), nodes[span.start]
                 draft.before[prefetch].append(copy._replace(batches=batches))
                 draft.before[span.start].append(waiting(wait, [loaded])._replace(batches=batches))

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from optracker.costs.arguments import FLOATS
-from optracker.prediction.graph import AUTOCAST, HOST, NOTHING, Draft, Graph, Value
+from optracker.prediction.graph import AUTOCAST, HOST, NOTHING, Action, Draft, Graph, Value
 from optracker.prediction.graph.blocks import ROOT, block_finder
 from optracker.prediction.graph.ir import OFFLOADED
 from optracker.prediction.passes.parallel.sharding import _units
+from optracker.trace import Call
 
 Library = Literal["deepspeed", "fsdp1", "fsdp2"]
 
 FP32_BYTES = 4
+_ON_CPU = Action(Call(""), dispatch="update")  # Python still gets to each operator
 _RECORDED = (
     "The step ran with offload. Its copies and its update are scaled like its other work, and not "
     "modelled for another host."
@@ -129,7 +131,7 @@ class State:
         }
         for at, node in enumerate(graph.nodes):
             if node.stage == "optimizer" and not node.action.collective:
-                draft.nodes[at] = node.doing(NOTHING)
+                draft.nodes[at] = node.doing(_ON_CPU if node.action.works else NOTHING)
                 leaving.update(node.writes)
             elif node.action.call.name == AUTOCAST:  # Both libraries hand forward a cast weight.
                 cast.update(v for v in node.writes if graph.values[v].parameter is not None)
