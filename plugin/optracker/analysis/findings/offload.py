@@ -6,10 +6,8 @@ from optracker.analysis import units
 from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.errors import OpTrackerError
 from optracker.prediction import predict
-from optracker.prediction.features import FEATURES
 from optracker.prediction.fix import Fix
-
-_KEEP_WEIGHTS = "Remove offload_param, and offload only the optimizer."
+from optracker.prediction.passes.offload.feature import library_of
 
 
 @finding
@@ -17,16 +15,19 @@ def needless_offload(job: Job) -> Iterator[Lead]:
     step, options = job.step, job.step.options
     if options.offload == "none":
         return
-    cures = {"none": FEATURES["offload"].instruction("none")}
-    if options.offload == "weights" and job.facts.deepspeed:
-        cures["optimizer"] = _KEEP_WEIGHTS
+    cures = {"none": "Switch FSDP's CPU offload off."}
+    if library_of(job.facts, options) == "deepspeed":
+        cures["none"] = "Remove offload_optimizer from DeepSpeed's config."
+        if options.offload == "weights":
+            cures["none"] = "Remove offload_optimizer and offload_param from DeepSpeed's config."
+            cures["optimizer"] = "Remove offload_param from DeepSpeed's config."
     for value, cure in cures.items():
         try:
             without = predict(job.trace, step.device, **job.what_if | {"offload": value})
         except OpTrackerError:  # A step that offloaded on a GPU does not tell.
             return
         if without.over(step.length).fits and not without.tight:
-            what = "it" if value == "none" else "that of the weights"
+            what = "it" if value == "none" else "offloading the weights"
             cause = (
                 f"Offload adds {units.figure(step.exposed_offload_ms, 2)} ms to the step, and "
                 f"without {what} the job fits in {units.gib(without.peak_memory_bytes or 0)} GiB."
