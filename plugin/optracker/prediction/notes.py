@@ -6,7 +6,7 @@ from optracker.devices import Device, find_device
 from optracker.devices.links import Usual, ends
 from optracker.devices.torch_builds import build_note
 from optracker.prediction.options import Options
-from optracker.prediction.passes.offload.feature import library_of
+from optracker.prediction.passes.offload.feature import has_only_fsdp1, library_of
 from optracker.prediction.passes.parallel.layout import recorded_shards
 from optracker.prediction.unmodelled import unmodelled_settings
 from optracker.trace import RunFacts, Trace
@@ -33,9 +33,14 @@ def _of_offload(facts: RunFacts, options: Options) -> Iterator[str]:
             "FSDP cannot offload the optimizer alone, so that is predicted as DeepSpeed does it. "
             "DeepSpeed's buckets, 1 to 4 GB by default, count only if the job is traced with it."
         )
-    is_fsdp1 = options.offload == "weights" and library_of(facts, options) == "fsdp1"
+    library = library_of(facts, options) if options.offload == "weights" else None
+    if library == "fsdp2" and has_only_fsdp1(facts):
+        yield (
+            "Offload on one GPU is predicted as FSDP2 does it. Lightning's FSDPStrategy frees far "
+            'less there, so use Fabric or the strategy "deepspeed_stage_3_offload".'
+        )
     is_summed = facts.defers_reduction or options.pipeline_parallel > 1
-    if is_fsdp1 and options.accumulation > 1 and not is_summed:
+    if library == "fsdp1" and options.accumulation > 1 and not is_summed:
         yield "Under offload, FSDP1 loses the gradients that it accumulates outside no_sync."
 
 

@@ -57,13 +57,15 @@ function gauge(gpu, wholeBytes) {
     excess > 0 && html("span", { class: "excess", style: `left: ${share(gpu.capacityBytes)}; width: ${share(excess)}` }));
 }
 
-function memoryUse(gpu) {
+const memoryUse = (gpu) => `${gpuUse(gpu)}${gpu.hostNeed ? `; offload needs ${gpu.hostNeed}` : ""}`;
+
+function gpuUse(gpu) {
   const gib = (bytes) => (bytes / 2 ** 30).toFixed(1);
-  const use = `${gib(sum(gpu.memory))} of ${gib(gpu.capacityBytes)} GiB${gpu.hostNeed ? `; ${gpu.hostNeed}` : ""}`;
+  const use = `${gib(sum(gpu.memory))} of ${gib(gpu.capacityBytes)} GiB`;
   if (gpu.fullAtStep) return `${use}, ${gpu.fits === false ? "" : "may be "}full near step ${gpu.fullAtStep.toLocaleString("en-US")}`;
   if (gpu.fits !== true && gpu.fits !== false) return `${use}, fit unknown`;
   if (!gpu.fits && sum(gpu.memory) <= gpu.capacityBytes) return use;
-  return gpu.fits ? `${use}${gpu.tight ? ", tight" : ""}` : `${use}, ${gib(sum(gpu.memory) - gpu.capacityBytes)} too much${gpu.hostNeed ? " on the GPU" : ""}`;
+  return gpu.fits ? `${use}${gpu.tight ? ", tight" : ""}` : `${use}, ${gib(sum(gpu.memory) - gpu.capacityBytes)} too much`;
 }
 
 function drawMemory(gpus, chosen) {

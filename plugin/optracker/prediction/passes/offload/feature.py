@@ -63,11 +63,16 @@ class Offload(Feature):
 
 
 def library_of(facts: RunFacts, options: Options) -> Library:
-    """FSDP has no switch for the optimizer alone. Lightning's Trainer offloads only with FSDP1."""
+    """FSDP has no switch for the optimizer alone. That is always DeepSpeed's."""
     if facts.deepspeed or options.offload == "optimizer":
         return "deepspeed"
-    usual = 1 if facts.framework == "lightning" and options.is_sharded else 2
-    return "fsdp1" if (facts.fsdp_version or usual) == 1 else "fsdp2"
+    takes_first = has_only_fsdp1(facts) and options.is_sharded
+    return "fsdp1" if facts.fsdp_version == 1 or takes_first else "fsdp2"
+
+
+def has_only_fsdp1(facts: RunFacts) -> bool:
+    """Whether it is a script with Lightning's Trainer, which cannot offload with FSDP2."""
+    return facts.framework == "lightning" and bool(facts.sites) and not facts.fsdp_version
 
 
 def _offloading(step: Rewrite) -> Offloading:
