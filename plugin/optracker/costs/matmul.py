@@ -41,7 +41,7 @@ def addmm(call: Call) -> list[Work]:
     return [product]
 
 
-@rule("_grouped_mm _scaled_grouped_mm")
+@rule("_grouped_mm _scaled_grouped_mm transformers::grouped_mm_fallback")
 def grouped_mm(call: Call) -> list[Work]:
     """The experts of a mixture, taken to share their tokens evenly."""
     left, right = tensor(call, 0), tensor(call, 1)
@@ -56,6 +56,14 @@ def grouped_mm(call: Call) -> list[Work]:
         groups = tensors_in(call.inputs)[-1].numel
         k = -(-k // groups)
     return [gemm(Matmul(groups, m, n, k), left.dtype)]
+
+
+@rule("transformers::grouped_mm_fallback_backward")
+def grouped_mm_backward(call: Call) -> list[Work]:
+    """The gradients of the tokens and of the weights, from the arguments of the forward call."""
+    rows, (groups, k, n) = tensor(call, 0).shape[0], tensor(call, 1).shape
+    m, dtype = -(-rows // groups), tensor(call, 0).dtype
+    return [gemm(Matmul(groups, m, k, n), dtype), gemm(Matmul(groups, k, n, m), dtype)]
 
 
 @rule("mv addmv addmv_")

@@ -23,11 +23,12 @@ from optracker.capture.fake.memory import (
     tensors_of,
     view_of,
 )
-from optracker.capture.fake.values import MOST_KNOWN_ELEMENTS
+from optracker.capture.fake.values import MOST_KNOWN_ELEMENTS, value_needed
 
 MOST_ELEMENTS = 2**25
 """The most elements of one tensor in a replay."""
 
+_MOST_ONE_HOT_ELEMENTS = 2**28
 _MOST_DEPTH = 150  # calls in a row, each of which takes a few of Python's frames
 _PRODUCTS = re.compile(r"mm$|convolution|attention|rnn|embedding")
 
@@ -57,10 +58,15 @@ class _Reference:
 
 
 class Source(NamedTuple):
-    """The call that made a storage, and which of its results that is."""
+    """The call that made a storage, and which of its results that is.
+
+    Attributes:
+        is_one_hot: Whether it is a very large one-hot tensor, which is replayed as booleans.
+    """
 
     call: _Call
     position: int
+    is_one_hot: bool = False
 
 
 def is_exact(tensor: torch.Tensor) -> bool:
@@ -77,6 +83,11 @@ def remember(func: Any, name: str, args: Any, kwargs: Any, inputs: Any, result: 
         call = _call(func, args, kwargs, inputs, list(map(layout_of, outputs)))
         for position, tensor in enumerate(outputs if call else ()):
             marks(tensor)["source"] = Source(call, position)  # type: ignore[arg-type]
+    # `one_hot` arrives as these two. Without its values, a loop over experts would run none.
+    elif name == "eq":
+        marks(result)["equality"] = _call(func, args, kwargs, inputs, [layout_of(result)])
+    elif name == "_to_copy" and result.dtype == torch.int64 and marks(inputs[0]).get("equality"):
+        marks(result)["source"] = Source(marks(inputs[0])["equality"], 0, is_one_hot=True)
 
 
 def source_after_write(func: Any, args: Any, kwargs: Any, inputs: Any) -> Source | None:
@@ -114,7 +125,8 @@ def _call(func: Any, args: Any, kwargs: Any, inputs: Any, layouts: Any) -> _Call
         if has_values(tensor):
             continue
         source = marks(tensor).get("source")
-        if tensor.numel() > MOST_ELEMENTS or (source and source.call.depth >= _MOST_DEPTH):
+        is_large = tensor.numel() > MOST_ELEMENTS and not (source and source.is_one_hot)
+        if is_large or (source and source.call.depth >= _MOST_DEPTH):
             return None
         are_exact &= source is not None and source.call.is_exact
         depth = max(depth, source.call.depth if source else 0)
@@ -134,7 +146,12 @@ def _captured(tensor: torch.Tensor) -> Any:
 def _resolve(reference: _Reference) -> torch.Tensor:
     shape, _, dtype = reference.layout
     if reference.source is not None:
-        call, position = reference.source
+        call, position, is_one_hot = reference.source
+        if is_one_hot:
+            if reference.storage_elements > _MOST_ONE_HOT_ELEMENTS:
+                value_needed(f"a one-hot tensor of over {_MOST_ONE_HOT_ELEMENTS:,} numbers")
+            flags = reference.layout._replace(dtype=torch.bool)
+            return view_of(_replay(call)[position], flags, reference.offset)
         storage = _replay(call)[position]
     elif reference.storage_elements <= MOST_ELEMENTS:
         storage = _drawn((reference.storage_elements,), dtype).untyped_storage()

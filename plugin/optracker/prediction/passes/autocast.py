@@ -58,6 +58,11 @@ def retype(call: Call, dtypes: tuple[str | None, ...], rules: Rules) -> Retyped:
         return Retyped(call, None)
     if rules.was_autocast:
         call = _without_casts(call)
+    if "grouped_mm" in call.name and len(floats) > 1:
+        # It takes only one dtype, so its caller casts the tokens to that of the weights.
+        dtype = floats[1][1].dtype
+        tokens = tuple(each for each in floats[:1] if each[1].dtype != dtype)
+        return Retyped(in_dtype(call, dtype), dtype, tokens, tokens)
     listed = _listed_name(call) if rules.autocast else None
     if call.name in _FOLLOWING_THEIR_INPUT or call.name.endswith("_"):
         dtype, floats = floats[0][1].dtype, []

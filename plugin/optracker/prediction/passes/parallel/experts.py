@@ -5,40 +5,33 @@ The step is that of the GPU whose experts get the most tokens, since all others 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from statistics import NormalDist
 from typing import Any
 
 from optracker.costs import Work
-from optracker.costs.work import Matmul, streaming
+from optracker.costs.work import Matmul
 from optracker.errors import OpTrackerError
 from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import (
     NOTHING,
     UNKNOWN,
     Action,
-    Added,
-    CollectiveOp,
     Draft,
     Graph,
     Group,
-    Node,
     Value,
 )
 from optracker.prediction.options import Options
-from optracker.prediction.passes.parallel.collectives import accumulates, communicating, waiting
+from optracker.prediction.passes.parallel.all_to_all import Exchanges
+from optracker.prediction.passes.parallel.collectives import accumulates
 from optracker.prediction.passes.parallel.mixtures import Layer, Product, find_mixture, matmul_in
 from optracker.prediction.passes.resizing import resized, resized_action
-from optracker.trace import Call, Trace
+from optracker.trace import Trace
 from optracker.trace.caching import computed_once
 
 _LOAD_SPREAD = 0.3  # judged: the standard deviation of an expert's tokens, over their mean
-_HOST_MS = 0.1  # an autograd function around a plain collective
-_COUNT_BYTES = 8
-_REGROUPING = Added("regrouping of the experts' tokens")
-_READ_COUNTS = Action(Call("aten::item"), dispatch="operator", syncs=True)
 
 
 class ExpertParallel(Feature):
@@ -118,13 +111,25 @@ def divide_experts(graph: Graph, group: Group, sequence_parts: int) -> Graph:
         f"Routing is taken to give the fullest GPU's experts {load - 1:.0%} more tokens than the "
         f"mean, which sets the time and the memory. The range covers 0 to {load**2 - 1:.0%}."
     )
-    return divider.draft.finish(note, math.hypot(0.05, math.log(load)))
+    # The all-to-alls and the kernels between the matmuls are taken to last as long as the matmuls.
+    share = min(2 * _share_of_flops(graph, layers), 1)
+    return divider.draft.finish(note, math.hypot(0.05, share * math.log(load)))
+
+
+def _share_of_flops(graph: Graph, layers: list[Layer]) -> float:
+    own = {product.at for layer in layers for turn in layer.turns for product in turn}
+    flops = {
+        at: graph.copies_of(node) * sum(w.flops for w in node.action.works if w.is_product)
+        for at, node in enumerate(graph.nodes)
+        if node.stage == "forward" and node.action.works
+    }
+    return sum(flops[at] for at in own) / sum(flops.values())
 
 
 class _Divider:
     def __init__(self, graph: Graph, group: Group, load: float, sequence_parts: int) -> None:
         self.draft = Draft(graph)
-        self._graph, self._group, self._load, self._parts = graph, group, load, sequence_parts
+        self._graph, self._group, self._load = graph, group, load
         self._mixture = find_mixture(graph)
         self._runs: dict[int | None, list[int]] = defaultdict(list)
         for at, node in enumerate(graph.nodes):
@@ -134,7 +139,7 @@ class _Divider:
         self._done: set[int] = set()
         self._unused: set[int] = set()  # the values of the turns that other GPUs run
         self._resized, self._on_rows = cache(_resized), cache(_on_rows)
-        self._communicating, self._regrouping = cache(communicating), cache(_regrouping)
+        self._exchanges = Exchanges(self.draft, group, load, sequence_parts)
 
     def _weight_values(self) -> dict[int, int]:
         """Map the experts' weights, with their copies, gradients and state, to a parameter."""
@@ -166,7 +171,7 @@ class _Divider:
 
     def divide(self, layer: Layer) -> None:
         """In a loop, a GPU runs only the turns of its own experts, on the tokens of all GPUs."""
-        nodes, values, gpus = self._graph.nodes, self._graph.values, self._group.gpus
+        values, gpus = self._graph.values, self._group.gpus
         turns, load = layer.turns, self._load
         ratios = [load] * len(turns)
         if layer.is_loop:
@@ -184,21 +189,29 @@ class _Divider:
             )
         sent = _sum([values[source] for source in dict.fromkeys(sources)])
         returned = _sum([self._result(turn[-1]) for turn in turns])
-        first, last = turns[0][0], turns[-1][-1]
-        forward_ids = {nodes[product.at].forward_id for turn in turns for product in turn}
-        products = [at for each in forward_ids for at in self._runs[each] if matmul_in(nodes[at])]
+        self._exchange(layer, sent, returned)
+
+    def _exchange(self, layer: Layer, sent: Value, returned: Value) -> None:
+        """Put the all-to-alls around each run of the layer's products."""
+        nodes, draft, exchanges = self._graph.nodes, self.draft, self._exchanges
+        ids = [nodes[product.at].forward_id for turn in layer.turns for product in turn]
+        products = [at for each in set(ids) for at in self._runs[each] if matmul_in(nodes[at])]
         for stage in ("forward", "rerun", "backward"):
             if not (run := sorted(at for at in products if nodes[at].stage == stage)):
                 continue
             start, end = nodes[run[0]], nodes[run[-1]]
+            tokens = [value for value in start.reads if value not in self._weights]
+            made = [value for value in end.writes if value not in self._weights]
             if stage == "backward":
-                self.draft.before[run[0]] += self._arrival(layer, start, returned, start.reads)
-                self.draft.after[run[-1]] += self._departure(layer, end, sent)
-                continue
-            self.draft.before[run[0]] += self._counts(layer, start)
-            self.draft.before[run[0]] += self._arrival(layer, start, sent, [first.source])
-            if end.forward_id == nodes[last.at].forward_id and end.writes:  # a rerun may stop early
-                self.draft.after[run[-1]] += self._departure(layer, end, returned)
+                inward, outward = returned, sent
+            else:
+                inward, outward = sent, returned
+                draft.before[run[0]] += exchanges.counts(start, layer.experts)
+            draft.before[run[0]] += exchanges.arrival(start, layer.experts, inward, tokens)
+            if stage == "backward" or (
+                made and end.forward_id == ids[-1]
+            ):  # a rerun may stop early
+                draft.after[run[-1]] += exchanges.departure(end, layer.experts, outward, made)
 
     def _result(self, product: Product) -> Value:
         node = self._graph.nodes[product.at]
@@ -220,8 +233,10 @@ class _Divider:
             for at in self._runs[forward_id]:
                 node, made = nodes[at], nodes[at].writes + nodes[at].updates
                 if ratio and matmul_in(node) and (product := products.get(forward_id)):
-                    gpus, weight = self._group.gpus, self._weight_elements(product)
-                    action = self._on_rows(node.action, ratio, product.groups, gpus, weight)
+                    # A matmul that reads no weight makes its gradient, and sums over the tokens.
+                    sides = "kmn" if self._weights.keys().isdisjoint(node.reads) else "mnk"
+                    weight = product.groups, self._weight_elements(product), sides
+                    action = self._on_rows(node.action, ratio, self._group.gpus, *weight)
                 elif ratio and not self._weights.keys().isdisjoint(made):
                     continue
                 else:
@@ -271,42 +286,6 @@ class _Divider:
                         new[made] = old[made].scaled(share)._replace(expert_gpus=gpus)
                         touched.add(made)
 
-    def _counts(self, layer: Layer, node: Node) -> list[Node]:
-        """The GPUs tell each other how many tokens will come, and the host must read that."""
-        counts = self.draft.add(Value(layer.experts * _COUNT_BYTES, "int64"))
-        told = self._all_to_all(layer.experts * _COUNT_BYTES)
-        return [node.beside(told, (), [counts]), node.beside(_READ_COUNTS, [counts])]
-
-    def _arrival(self, layer: Layer, node: Node, sent: Value, reads: Iterable[int]) -> list[Node]:
-        buffer = self.draft.add(sent.scaled(self._load))
-        tokens = [value for value in reads if value not in self._weights]
-        exchange = node.beside(self._exchange(sent), tokens, [buffer])
-        return [exchange, waiting(node, [buffer]), *self._regroup(layer, node, sent, [buffer], [])]
-
-    def _departure(self, layer: Layer, node: Node, sent: Value) -> list[Node]:
-        buffer, received = (self.draft.add(sent.scaled(ratio)) for ratio in (self._load, 1))
-        made = tuple(value for value in node.writes if value not in self._weights)
-        regrouping = self._regroup(layer, node, sent, made, [buffer])
-        exchange = node.beside(self._exchange(sent), [buffer] if regrouping else made, [received])
-        # It counts as a change of the result, so that a rerun does not stop before it.
-        arrived = waiting(node, [received, *made])._replace(updates=made)
-        return [*regrouping, exchange, arrived]
-
-    def _regroup(
-        self, layer: Layer, node: Node, sent: Value, reads: Iterable[int], writes: list[int]
-    ) -> list[Node]:
-        """Tokens travel in the order of the GPUs. A GPU with several experts sorts them anew."""
-        if layer.experts == self._group.gpus:
-            return []
-        action = self._regrouping(sent.elements * self._load, sent.dtype or "float32")
-        return [node.beside(action, reads, writes, _REGROUPING)]
-
-    def _exchange(self, sent: Value) -> Action:
-        return self._all_to_all(sent.size_bytes * self._load / self._parts)
-
-    def _all_to_all(self, size_bytes: float) -> Action:
-        return self._communicating(CollectiveOp("all_to_all", size_bytes, self._group, _HOST_MS))
-
 
 def _sum(values: list[Value]) -> Value:
     return Value(sum(value.size_bytes for value in values), values[0].dtype)
@@ -316,19 +295,16 @@ def _resized(action: Action, ratio: float) -> Action:
     return resized_action(action, ratio) if ratio else NOTHING
 
 
-def _regrouping(elements: float, dtype: str) -> Action:
-    work = streaming("gather", elements, dtype, passes=2)
-    return replace(Action.of(_REGROUPING.name, work), dispatch="operator")
-
-
-def _on_rows(action: Action, ratio: float, groups: int, gpus: int, weight_elements: int) -> Action:
-    """An expert's matmul on `ratio` times the tokens. Its side with those is not the weight's."""
+def _on_rows(
+    action: Action, ratio: float, gpus: int, groups: int, weight_elements: int, sides: str
+) -> Action:
+    """An expert's matmul on `ratio` times the tokens. Those are the first side that the weight lacks."""
 
     def changed(work: Work) -> Work:
         if not isinstance(shape := work.shape, Matmul) or not groups:
             return resized(work, ratio)
         others = {"m": shape.k * shape.n, "k": shape.m * shape.n, "n": shape.m * shape.k}
-        side = min(others, key=lambda side: abs(others[side] - weight_elements))
+        side = min(sides, key=lambda side: abs(others[side] - weight_elements))
         if groups == 1:
             return resized(work, ratio, side)
         return resized(resized(work, 1 / gpus), ratio * gpus, side)
