@@ -298,7 +298,7 @@ def _resized(action: Action, ratio: float) -> Action:
 def _on_rows(
     action: Action, ratio: float, gpus: int, groups: int, weight_elements: int, sides: str
 ) -> Action:
-    """An expert's matmul on `ratio` times the tokens. Those are the first side that the weight lacks."""
+    """An expert's matmul on `ratio` times the tokens. The weight lacks their side."""
 
     def changed(work: Work) -> Work:
         if not isinstance(shape := work.shape, Matmul) or not groups:
