@@ -200,7 +200,10 @@ class _MLP(nn.Module):
 
 
 class _GroupedExperts(nn.Module):
-    """The tokens are sorted by expert, and each layer of all experts is one grouped matmul."""
+    """Each layer of all experts is one grouped matmul.
+
+    A copy and a sum stand for the fused kernels that sort the tokens by expert, and back.
+    """
 
     def __init__(self, shape: Shape, style: Style) -> None:
         super().__init__()
@@ -216,11 +219,11 @@ class _GroupedExperts(nn.Module):
         weights, chosen = self.router(tokens).softmax(-1).topk(self.top_k)
         in_order, order = chosen.flatten().sort()
         ends = torch.histc(in_order.float(), experts, 0, experts - 1).cumsum(0, dtype=torch.int32)
-        rows = order // self.top_k
-        both = torch._grouped_mm(tokens.index_select(0, rows), self.up.mT, ends)
+        copies = tokens.unsqueeze(1).expand(-1, self.top_k, -1).flatten(0, 1)
+        both = torch._grouped_mm(copies, self.up.mT, ends)
         inner = _gated(both, self.style) * weights.flatten().index_select(0, order)[:, None]
         results = torch._grouped_mm(inner, self.down.mT, ends)
-        total = torch.zeros_like(tokens).index_add_(0, rows, results).view_as(x)
+        total = results.unflatten(0, (-1, self.top_k)).sum(1).view_as(x)
         return total if self.shared is None else total + self.shared(x)
 
 

@@ -59,11 +59,22 @@ def test_a_weight_takes_6_bytes_and_its_share_of_12(what_ifs, state_bytes):
     assert memory.optimizer_bytes == pytest.approx(state_bytes * weights(), rel=1e-3)
 
 
-def test_gradients_are_sent_in_fp32_and_weights_in_half():
+@pytest.mark.parametrize(
+    ("framework", "reduction"), [("megatron", "reduce_scatter"), ("nanotron", "all_reduce")]
+)
+def test_gradients_are_sent_in_fp32_and_weights_in_half(framework, reduction):
     sent = Counter()
-    for each in collectives(megatron(), strategy="zero1"):
+    for each in collectives(megatron(framework=framework), strategy="zero1"):
         sent[each.kind] += each.size_bytes
-    assert sent == {"reduce_scatter": 4 * weights(), "all_gather": 2 * weights()}
+    assert sent == {reduction: 4 * weights(), "all_gather": 2 * weights()}
+
+
+def test_a_shard_of_the_update_needs_fewer_launches():
+    def launches(gpus):
+        step = predict(plain(), "H100", gpus=gpus, strategy="zero1", optimizer="fused")
+        return sum(op.kernel_count for op in step.operations if op.name == "fused update")
+
+    assert launches(1) >= weights() // (320 * 65536) > launches(4) == 1
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero1"])
@@ -88,6 +99,8 @@ def test_nanotron_holds_half_gradients_until_backward_ends():
         megatron(framework="nanotron"), "H100", **RECIPE, batch_size=1, checkpointing="full"
     )
     assert step.memory.weights_bytes == 2 * weights()
+    roles = {holder.role: holder.size_bytes for holder in step.memory.holders}
+    assert roles["communication"] == 2 * weights()  # DDP's buckets
     assert 2 * weights() < step.memory.activations_bytes < 3 * weights()
 
 

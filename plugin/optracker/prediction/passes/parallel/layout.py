@@ -1,19 +1,24 @@
 """The what-ifs `gpus`, `nodes` and `strategy`: which of DDP and sharding the mesh calls for."""
 
 import math
+from dataclasses import replace
 from typing import Literal
 
+from optracker.costs import Work
+from optracker.costs.optimizers import share_of_launch
 from optracker.devices import Device
 from optracker.errors import OpTrackerError
 from optracker.parsing import PRECISIONS
 from optracker.prediction.feature import Feature, Move, Rewrite
-from optracker.prediction.graph import Group
+from optracker.prediction.graph import Graph, Group
 from optracker.prediction.options import Options
 from optracker.prediction.passes.parallel.ddp import all_reduce_gradients, without_buckets
 from optracker.prediction.passes.parallel.deepspeed import hold_as_deepspeed
 from optracker.prediction.passes.parallel.megatron import (
+    NANOTRON,
     follows_megatron,
     hold_as_megatron,
+    shard_as_nanotron,
     without_overlap,
 )
 from optracker.prediction.passes.parallel.sharding import Sharding, shard
@@ -95,11 +100,33 @@ class Strategy(Feature):
         if adds_deepspeed(step.trace):
             stage = ZERO_STAGES.get(options.strategy, 0)
             step.apply(hold_as_deepspeed, stage, mesh.shard, PRECISIONS[options.precision][0])
+        if options.is_sharded or options.replicas < options.gpus or options.expert_parallel > 1:
+            step.apply(launch_for_own_share)
         if keeps_whole_gradients(options):
             if follows_megatron(facts) and (dtype := gather_dtype(step)) in HALVES:
                 step.apply(hold_as_megatron, dtype, options.is_sharded)
+                if facts.framework == NANOTRON and options.is_sharded:
+                    step.apply(shard_as_nanotron)
             if facts.overlaps_reduction is False and options.replicas > 1:
                 step.apply(without_overlap)
+
+
+def launch_for_own_share(graph: Graph) -> Graph:
+    """A launch of a foreach kernel takes only so many elements, so a GPU's share needs fewer."""
+
+    def recounted(work: Work) -> Work:
+        most = max(share_of_launch(len(graph.parameters), work.elements), 1)
+        return work._replace(launches=min(work.launches, most)) if work.kind == "foreach" else work
+
+    changed = {
+        action: replace(action, works=works)
+        for action in {node.action for node in graph.nodes if node.stage == "optimizer"}
+        if (works := tuple(map(recounted, action.works))) != action.works
+    }
+    nodes = [
+        node.doing(changed[node.action]) if node.action in changed else node for node in graph.nodes
+    ]
+    return replace(graph, nodes=nodes)
 
 
 def keeps_whole_gradients(options: Options) -> bool:

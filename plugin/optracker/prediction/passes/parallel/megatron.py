@@ -20,11 +20,15 @@ from optracker.prediction.graph import (
 )
 from optracker.prediction.passes.parallel.collectives import (
     accumulates,
+    communicating,
     is_trained,
     model_passes,
     waiting,
 )
 from optracker.trace import RunFacts, dtype_bytes
+
+NANOTRON = "nanotron"
+"""The framework whose recipe is Megatron's, without its fused sums and its sharded reduction."""
 
 
 def follows_megatron(facts: RunFacts) -> bool:
@@ -47,7 +51,10 @@ def hold_as_megatron(graph: Graph, dtype: str, is_sharded: bool) -> Graph:
         if is_trained(graph, value):
             draft.values[at] = value._replace(role="optimizer_state")
         elif value.role == "communication" and value.before:
-            draft.values[at] = value.scaled(is_sharded)._replace(role="buffer")
+            if is_sharded:
+                draft.values[at] = value._replace(role="buffer")
+            else:  # nanotron leaves DDP its buckets, in the weights' dtype
+                draft.values[at] = value.in_dtype(dtype).scaled(graph.facts.framework == NANOTRON)
         elif value.role == "gradient" and at not in made and not value.after:
             draft.values[at] = value.scaled(0)  # the last step's
         elif value.role == "gradient" and value.dtype in FLOATS:
@@ -57,7 +64,6 @@ def hold_as_megatron(graph: Graph, dtype: str, is_sharded: bool) -> Graph:
         if node.action.added in (DDP_COPY, FSDP_COPY):
             draft.nodes[at] = node.doing(NOTHING)
     _add_in_place(graph, draft, made.intersection(gradients), dtype)
-    update = [at for at, node in enumerate(graph.nodes) if node.stage == "optimizer"]
     weights = [at for at, value in enumerate(graph.values) if is_trained(graph, value)]
     for name, kind, ids, passes in (
         ("copy of the master weights", "cast", weights, 1 + dtype_bytes(dtype) / 4),
@@ -65,7 +71,7 @@ def hold_as_megatron(graph: Graph, dtype: str, is_sharded: bool) -> Graph:
     ):
         elements = sum(graph.values[at].elements * graph.values[at].copies for at in ids)
         action = Action.of(name, streaming(kind, elements, "float32", passes))
-        for at in [at for at in update if graph.nodes[at].op not in graph.standing][-1:]:
+        for at in _last_of_update(graph):
             draft.after[at].append(graph.nodes[at].beside(action, ids))
     return draft.finish()
 
@@ -75,7 +81,7 @@ def _add_in_place(graph: Graph, draft: Draft, gradients: set[int], dtype: str) -
 
     nanotron has no such matmuls, and adds its temporaries when backward has ended.
     """
-    fuses, values = graph.facts.framework != "nanotron", draft.values
+    fuses, values = graph.facts.framework != NANOTRON, draft.values
     ends = [each.positions[-1] for each in model_passes(graph) if each.backward]
     in_matmul, adding = cache(_adding_matmul), cache(_adding)
     temporaries: dict[int, int] = {}
@@ -119,6 +125,27 @@ def _adding_matmul(action: Action, elements: float, wide: str, narrow: str) -> A
 def _adding(elements: float, wide: str, narrow: str) -> Action:
     work = streaming("cast", elements, wide, 2 + dtype_bytes(narrow) / dtype_bytes(wide))
     return replace(Action.of("sum of the gradients", work), dispatch="operator")
+
+
+def shard_as_nanotron(graph: Graph) -> Graph:
+    """Its ZeRO all-reduces the gradients. It gathers the weights through two flat copies."""
+    draft, gathered_bytes = Draft(graph), 0.0
+    for at, node in enumerate(graph.nodes):
+        collective = node.action.collective
+        if collective and node.batches == "last" and collective.kind == "reduce_scatter":
+            draft.nodes[at] = node.doing(communicating(collective._replace(kind="all_reduce")))
+        elif collective and node.batches == "first":
+            gathered_bytes += collective.size_bytes * graph.copies_of(node)
+    for at in _last_of_update(graph):
+        copies = [draft.add(Value(gathered_bytes, role="communication")) for _ in range(2)]
+        draft.after[at].append(graph.nodes[at].beside(NOTHING, (), copies))
+    return draft.finish()
+
+
+def _last_of_update(graph: Graph) -> list[int]:
+    """The position of its last node outside the folded blocks, if there is an update."""
+    nodes = enumerate(graph.nodes)
+    return [at for at, n in nodes if n.stage == "optimizer" and n.op not in graph.standing][-1:]
 
 
 def without_overlap(graph: Graph) -> Graph:
