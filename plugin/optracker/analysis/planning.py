@@ -140,12 +140,13 @@ def search(
     progress: Progress[Any] = iter,
     *,
     refine_beaten: bool = False,
+    any_framework: bool = False,
 ) -> Plan:
     """`lists` beat the settings' what-ifs. Unless counts are given, they grow until one fits."""
     _check(trace, settings)
     given = {*lists, *settings.what_ifs}
     keeps = not settings.split_batch and mixing(trace) is not None
-    space = Space(trace, alternatives, keeps_batch=keeps)
+    space = Space(trace, alternatives, keeps_batch=keeps, any_framework=any_framework)
     outcomes: list[tuple[Choice, Row | OpTrackerError]] = []
     larger = () if keeps or "gpus" in given else _LARGER_COUNTS
     for more in ({}, *({"gpus": [count]} for count in larger)):

@@ -1,4 +1,4 @@
-"""What a plan saves against the job as it is, and what other arithmetic would save beyond that."""
+"""What a plan saves against the job as it is, and what it could save beyond that."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from optracker.analysis import units
+from optracker.analysis.edits.support import has_switch
 from optracker.analysis.mixing import mixing
-from optracker.analysis.planning import Plan, search
+from optracker.analysis.planning import Lists, Plan, search
 from optracker.analysis.recipe import DEGREES
 from optracker.analysis.rows import Row
 from optracker.analysis.search.space import COMMON
@@ -21,17 +22,22 @@ _BY_COUNT = {"nodes", "batch_size", "accumulation", *DEGREES}
 
 
 class Saving(NamedTuple):
-    name: str
-    value: Any
+    """A row that the plan holds back for a `reason`. `share` is None if no other row will do."""
+
+    reason: str
     row: Row
-    share: float
+    share: float | None
     measure: str
 
     def __str__(self) -> str:
+        gain = (
+            "do"
+            if self.share is None
+            else f"save {units.percent(self.share)} of the {self.measure}"
+        )
         return (
-            f"{self.name}={self.value} changes the arithmetic, so it is planned only if you ask. "
-            f"It would save {units.percent(self.share)} of the {self.measure}: "
-            f"{self.row.name}, {self.row.time_and_cost()}."
+            f"{self.reason}, so it is planned only if you ask. "
+            f"It would {gain}: {self.row.name}, {self.row.time_and_cost()}."
         )
 
 
@@ -74,18 +80,13 @@ def best_saving(plan: Plan, progress: Progress[Any] = iter) -> Saving | None:
         return None
     found = []
     settings = replace(plan.settings, device=best.prediction.device, targets=())
-    by_cost = settings.rank_by == "cost" and bool(best.price_per_hour)
     recipe = {name: value for name, value in best.recipe._asdict().items() if value is not None}
     if not best.trace.facts.batch_size:
         del recipe["batch_size"]
     same = recipe | best.what_ifs
     fewer = {name: same[name] for name in same.keys() - _BY_COUNT} | {"gpus": best.gpus // 2}
-    can_halve = by_cost and best.gpus > 1 and settings.gpus is None
+    can_halve = _by_cost(plan, best) and best.gpus > 1 and settings.gpus is None
     can_halve &= settings.split_batch or not mixing(plan.trace)
-
-    def amount(row: Row) -> float:
-        run = row.with_length()
-        return (run.cost_usd if by_cost else run.hours) or math.inf
 
     moves = moves_for(best.trace, best.prediction)
     for feature, move in progress([each for each in moves if each[1].changes_arithmetic]):
@@ -94,7 +95,43 @@ def best_saving(plan: Plan, progress: Progress[Any] = iter) -> Saving | None:
             lists = {key: [each] for key, each in (what_ifs | {name: value}).items()}
             with suppress(OpTrackerError):
                 for row in search(plan.trace, settings, lists, COMMON).allowed:
-                    share = 1 - amount(row) / amount(best)
-                    found.append(Saving(name, value, row, share, "cost" if by_cost else "time"))
-    worthwhile = (saving for saving in found if saving.share >= WORTHWHILE_GAIN)
-    return max(worthwhile, key=lambda saving: saving.share, default=None)
+                    found.append(_saving(plan, f"{name}={value} changes the arithmetic", row))
+    return _largest(found)
+
+
+def other_framework(plan: Plan, lists: Lists, progress: Progress[Any] = iter) -> Saving | None:
+    """Search the leading row's GPU again, with the layouts that the job's framework lacks."""
+    trace, leading = plan.trace, plan.listed[0]
+    if leading.gpus == 1 and plan.best:
+        return None
+    settings = replace(plan.settings, device=leading.prediction.device, targets=())
+    given = {*lists, *settings.what_ifs}
+    found = []
+    with suppress(OpTrackerError):
+        row = search(trace, settings, lists, progress=progress, any_framework=True).best
+        if row is not None:
+            degrees = {name: getattr(row.recipe, name) for name in DEGREES if name not in given}
+            lacking = [f"{n}={v}" for n, v in degrees.items() if not has_switch(trace, n, v)]
+            reason = f"{' with '.join(lacking)} needs another framework, such as torchtitan"
+            found = [_saving(plan, reason, row)] if lacking else []
+    return _largest(found)
+
+
+def _by_cost(plan: Plan, row: Row) -> bool:
+    return plan.settings.rank_by == "cost" and bool(row.price_per_hour)
+
+
+def _saving(plan: Plan, reason: str, row: Row) -> Saving:
+    by_cost = _by_cost(plan, plan.best or row)
+
+    def amount(of: Row) -> float:
+        run = of.with_length()
+        return (run.cost_usd if by_cost else run.hours) or math.inf
+
+    share = None if plan.best is None else 1 - amount(row) / amount(plan.best)
+    return Saving(reason, row, share, "cost" if by_cost else "time")
+
+
+def _largest(found: list[Saving]) -> Saving | None:
+    worthwhile = (each for each in found if each.share is None or each.share >= WORTHWHILE_GAIN)
+    return max(worthwhile, key=lambda saving: saving.share or 0, default=None)

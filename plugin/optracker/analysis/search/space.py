@@ -53,6 +53,7 @@ class Space:
     """What could be changed about a `job` on so many `gpus`, by default the one that was traced.
 
     Under `keeps_batch`, a rank's batch stays unless a choice sets it or has too many GPUs for it.
+    Under `any_framework`, the layouts that the job's framework lacks are tried too.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Space:
         gpus: int | None = None,
         *,
         keeps_batch: bool = False,
+        any_framework: bool = False,
     ) -> None:
         self.why_not_resized: str | None = None  # the walk finds out
         self._trace, self._keeps_batch = trace, keeps_batch
@@ -82,9 +84,14 @@ class Space:
             own = MOVES.get((name, getattr(job, name)))
             if (own and own.changes_arithmetic) or not FEATURES[name].can_change(trace):
                 self._values[name] = [getattr(job, name)]
+        self._ported: set[tuple[str, Any]] = set()
         for name in STEPWISE:
             own, *others = self._values[name]
-            self._values[name] = [own, *(v for v in others if has_switch(trace, name, v))]
+            lacking = [value for value in others if not has_switch(trace, name, value)]
+            if any_framework and name in DEGREES:
+                self._ported.update((name, value) for value in lacking)
+            else:
+                self._values[name] = [own, *(value for value in others if value not in lacking)]
         for name in ("context_parallel", "pipeline_parallel") if keeps_batch else ():
             self._values[name] = [getattr(job, name)]
 
@@ -152,7 +159,7 @@ class Space:
         self, choice: Choice, spaces: Iterable[Alternatives], start: Recipe, resize: bool
     ) -> list[Recipe]:
         """The recipes of these spaces that have no more obstacles than `start`."""
-        most = len(obstacles(self._trace, start, self._base(choice), choice.device))
+        most = self._obstacles(start, self._base(choice), choice.device)
         unmet = (self._combined(choice, values, resize) for values in spaces)
         return [recipe for each in unmet for recipe, count in each.items() if count <= most]
 
@@ -175,7 +182,13 @@ class Space:
         base = self._base(choice)
         found = list(dict.fromkeys(as_run(self._trace, recipe, base) for recipe in found))
         found = [r for r in found if r.strategy != "hsdp" or 1 < nodes < gpus] or found
-        return {r: len(obstacles(self._trace, r, base, choice.device)) for r in found}
+        return {recipe: self._obstacles(recipe, base, choice.device) for recipe in found}
+
+    def _obstacles(self, recipe: Recipe, base: Options, device: Device) -> int:
+        """What stands in the way in this framework says nothing about another."""
+        if any(getattr(recipe, name) == value for name, value in self._ported):
+            return 0
+        return len(obstacles(self._trace, recipe, base, device))
 
     def _base(self, choice: Choice) -> Options:
         given = choice.what_if
