@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -185,9 +186,11 @@ class Space:
         return {recipe: self._obstacles(recipe, base, choice.device) for recipe in found}
 
     def _obstacles(self, recipe: Recipe, base: Options, device: Device) -> int:
-        """What stands in the way in this framework says nothing about another."""
+        """What stands in the way in this framework says nothing of another. Offload needs shards."""
         if any(getattr(recipe, name) == value for name, value in self._ported):
-            return 0
+            return int(
+                recipe.offload != "none" and not replace(base, **recipe._asdict()).is_sharded
+            )
         return len(obstacles(self._trace, recipe, base, device))
 
     def _base(self, choice: Choice) -> Options:

@@ -103,9 +103,10 @@ class _Walk:
     def climb(self, cells: Sequence[Cell], resize: bool, refine_beaten: bool) -> None:
         """Change one stepwise what-if of each leader, for as long as that finds a better one."""
         space, starts = self._space, dict[Cell, Recipe]()
-        self._refines_beaten = refine_beaten
+        self._refines_beaten = True  # or the first that fits would stay, however slow it is
         lost = [cell for cell in cells if cell.outcome is None and cell.recipes]
         self._offer(lost, lambda cell: space.frugal(cell.choice, _most_frugal(cell)[0], resize))
+        self._refines_beaten = refine_beaten
         while moved := [c for c in cells if c.leader and starts.get(c) != c.leader.trial.recipe]:
             starts.update({cell: cell.leader.trial.recipe for cell in moved if cell.leader})
             self._offer(moved, lambda cell: space.steps(cell.choice, starts[cell], resize))
