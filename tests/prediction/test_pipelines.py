@@ -18,6 +18,7 @@ from optracker.prediction import pipeline
 from optracker.prediction.pipeline import folded_graphs
 from optracker.prediction.simulate import pipeline as replaying
 from optracker.prediction.simulate.schedules import Schedule
+from optracker.trace import Kernel
 
 STORED = Path(__file__).parents[2] / "benchmarks" / "timings" / "traces"
 WIDTH, BATCH, LENGTH = 1024, 8, 512
@@ -290,6 +291,35 @@ def test_findings_are_priced_on_a_pipeline():
     assert 0.5 * step_ms < diagnose(traced(12), "H100", **what_ifs)[0].saved_ms < step_ms
 
 
+def test_a_pipeline_is_scaled_from_the_kernels_that_a_gpu_measured():
+    trace = traced(4)
+    (step,) = trace.records
+    operations, start_us = [], 0.0
+    for op, timed in zip(
+        step.operations, predict(trace, "H100").timed_steps[0].operations, strict=True
+    ):
+        duration_us = 2e3 * timed.task.device_ms
+        kernels = (
+            (Kernel("k", "kernel", 7, start_us, duration_us, start_us),) if duration_us else ()
+        )
+        operations.append(replace(op, kernels=kernels, start_us=start_us, end_us=start_us + 1))
+        start_us += duration_us + 1
+    slow = replace(trace, records=(replace(step, operations=tuple(operations)),))
+    slow = with_facts(slow, hardware="cuda", gpu="H100-SXM", origin="live")
+    anchored, modelled = piped(slow, 2), piped(trace, 2)
+    assert anchored.anchored
+    assert anchored.run_time_ms == pytest.approx(2 * modelled.run_time_ms, rel=0.03)
+    listed_ms = sum(op.run_time_ms for op in anchored.operations)
+    assert listed_ms == pytest.approx(2 * modelled.device_time_ms, rel=0.01)
+
+
+def test_torchs_receive_buffers_leave_the_fit_open_only_if_they_have_no_room():
+    few, many = (piped(traced(12), accumulation=batches) for batches in (64, 4096))
+    assert few.peak_memory_bytes == many.peak_memory_bytes
+    assert "2.0 GiB" in "".join(few.notes)  # 64 messages each way
+    assert (few.fits, many.fits) == (True, None)
+
+
 def test_what_cannot_be_cut_is_refused():
     with pytest.raises(OpTrackerError, match="12 blocks into 16 stages"):
         piped(with_facts(traced(12), stages_per_rank=4))
@@ -302,3 +332,11 @@ def test_what_cannot_be_cut_is_refused():
     siamese = dry_run(lambda: Lit(network(2), twice), partial(models.tokens, 1, 8))
     with pytest.raises(OpTrackerError, match=r"blocks\.0 runs again"):
         piped(siamese, 2)
+
+    def penalized(net, x):
+        (slope,) = torch.autograd.grad(net(x.requires_grad_()).sum(), x, create_graph=True)
+        return slope.square().sum()
+
+    critic = dry_run(lambda: Lit(network(2, False), penalized), partial(torch.empty, 1, WIDTH))
+    with pytest.raises(OpTrackerError, match=r"blocks\.1 runs again"):
+        piped(critic, 2)

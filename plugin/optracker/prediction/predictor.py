@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from optracker.declarations import takes
@@ -45,7 +45,13 @@ from optracker.prediction.simulate.totals import (
     step_weights,
     tokens_per_batch,
 )
-from optracker.prediction.stages import Pipeline, PipelinedStep, pipeline_notes, pipeline_of
+from optracker.prediction.stages import (
+    Pipeline,
+    PipelinedStep,
+    pipeline_notes,
+    pipeline_of,
+    receive_buffer_bytes,
+)
 from optracker.prediction.timing import coefficients
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.hardware import peak_tflops
@@ -208,13 +214,16 @@ class _Predictor:
             else unanchored_notes(trace, asked=anchor)
         )
         if isinstance(steps[0], PipelinedStep):
-            remarks += pipeline_notes(steps[0].pipeline, bubble_ms / (run_time_ms or 1))
+            remarks += pipeline_notes(
+                steps[0].pipeline, trace.facts, bubble_ms / (run_time_ms or 1)
+            )
         remarks += notes.of_job(trace, self._machine, options)
         remarks += [*self._crowding.notes(), *self._loading.notes(run_time_ms)]
         was_busy = anchored is not None and anchored.is_repeat and was_always_busy(trace.facts)
         tokens = list(map(tokens_per_batch, folded_graphs(trace)[: len(steps)]))
         samples = options.batch_size and options.batch_size * options.accumulation * options.ranks
         unmodelled = unmodelled_settings(trace, options)
+        count_memory = cache(partial(self._memory, kept))
         return Prediction(
             device=self._machine,
             options=options,
@@ -243,13 +252,13 @@ class _Predictor:
             anchored=anchored is not None,
             notes=tuple(remarks),
             may_need_less=tuple(filter(may_lower_memory, unmodelled)),
-            may_need_more=tuple(filter(may_raise_memory, unmodelled)),
+            may_need_more=(*filter(may_raise_memory, unmodelled), *self._buffers(count_memory)),
             run_time_without_ms=self._run_time_ms,
             kept=kept,
             timed_steps=steps,
             length=RunLength.of(trace.facts, None),
             _list_operations=partial(list_operations, steps, trace.listing),
-            _count_memory=partial(self._memory, kept),
+            _count_memory=count_memory,
             _time_validation=self._validation_batch_ms,
         )
 
@@ -352,6 +361,13 @@ class _Predictor:
         if facts.peak_allocated_bytes is None or not changes_nothing(self._trace, self._options):
             return None
         return measured_memory(facts.peak_allocated_bytes, steps[0].graph, gpu, gpus)
+
+    def _buffers(self, count_memory: Callable[[], Memory | None]) -> Iterator[str]:
+        """Name a pipeline's receive buffers, if the GPU has no room for them."""
+        if isinstance(step := self._steps[0], PipelinedStep) and (memory := count_memory()):
+            size_bytes = receive_buffer_bytes(step.pipeline, self._trace.facts)
+            if 0 <= self._gpu.memory_gib * 2**30 - memory.peak_bytes < size_bytes:
+                yield "the receive buffers of torch's pipelining"
 
     def _peak(self, number: int, step: TimedStep) -> Memory:
         if self._options.pipeline_parallel == 1:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from optracker.devices import Device
 from optracker.prediction.graph import CollectiveOp, Graph, Group, Node
+from optracker.prediction.growth import amount
 from optracker.prediction.libraries import Libraries
 from optracker.prediction.mesh import Mesh
 from optracker.prediction.options import Options
@@ -24,11 +25,12 @@ from optracker.prediction.simulate.schedules import Schedule
 from optracker.prediction.simulate.stage_memory import Stage
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.terms import Target
-from optracker.trace import Trace
+from optracker.trace import RunFacts, Trace
 from optracker.trace.caching import computed_once
 
 # The parts are found before the compiler fuses neighbours. What follows the cut works on a stage.
 _FOUND_AFTER, _CUT_AFTER = "fused_kernels", "compile"
+_NOTABLE_BYTES = 2**29
 
 
 class Pipeline(NamedTuple):
@@ -149,7 +151,21 @@ def _scaled(task: Task, host: float, device: float) -> Task:
     return task._replace(host_ms=task.host_ms * host, device_ms=task.device_ms * device)
 
 
-def pipeline_notes(pipeline: Pipeline, bubble_share: float) -> Iterator[str]:
+def receive_buffer_bytes(pipeline: Pipeline, facts: RunFacts) -> float:
+    """The most that torch's pipelining keeps on a rank, in a buffer for each of a step's messages.
+
+    Megatron and DeepSpeed keep none beyond the micro-batches in flight.
+    """
+    if facts.deepspeed or facts.gradient_dtype:
+        return 0.0
+    sizes = [0.0, *(message.size_bytes for message in pipeline.messages), 0.0]
+    ranks, _, batches = pipeline.schedule
+    return batches * max(
+        sum(sizes[rank::ranks] + sizes[rank + 1 :: ranks]) for rank in range(ranks)
+    )
+
+
+def pipeline_notes(pipeline: Pipeline, facts: RunFacts, bubble_share: float) -> Iterator[str]:
     schedule = pipeline.schedule
     runs = [(size, len(list(same))) for size, same in groupby(map(len, pipeline.blocks))]
     sizes = ", ".join(
@@ -165,5 +181,10 @@ def pipeline_notes(pipeline: Pipeline, bubble_share: float) -> Iterator[str]:
         f"accumulation={schedule.batches}, and counts as exposed communication. More "
         "micro-batches shrink it."
     )
+    if (buffer_bytes := receive_buffer_bytes(pipeline, facts)) >= _NOTABLE_BYTES:
+        yield (
+            "torch.distributed.pipelining also keeps a receive buffer for every micro-batch. Those "
+            f"take up to {amount(buffer_bytes)}, which the memory leaves out."
+        )
     if schedule.batches < schedule.ranks and schedule.stages_per_rank == 1:
         yield f"torch's Schedule1F1B needs accumulation={schedule.ranks} or more."

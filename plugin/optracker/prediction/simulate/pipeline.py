@@ -148,10 +148,7 @@ class PipelineReplay(Replay):
 
     def on_links_of(self, device: object) -> "PipelineReplay":
         segments = [segment.on_links_of(device) for segment in self._segments]
-        messages = [
-            each._replace(duration_ms=each.duration_on(device)) if each.duration_on else each
-            for each in self._messages
-        ]
+        messages = [message.on_links_of(device) for message in self._messages]
         return PipelineReplay(self._schedule, segments, self._stages, messages)
 
     def time_ms(self, data_wait_ms: float = 0, communicates: bool = True) -> float:

@@ -15,6 +15,7 @@ from optracker.trace.caching import computed_once
 # The ratio at which a product is bound by both, on most GPUs. Any other format is a narrower one.
 _FLOPS_PER_BYTE = {"float64": 10, "float32": 20, "tf32": 100, "bfloat16": 200, "float16": 200}
 _NARROW_FLOPS_PER_BYTE = 400
+_LAUNCH_BYTES = 25_000_000  # that a GPU moves while its host launches one operator
 _AS_EVEN = 1.02  # Stages whose work is within this ratio count as equal.
 
 
@@ -40,7 +41,7 @@ class Parts:
         remade: The operations that depend on no weight, such as those that make a mask. Each
             stage runs the ones that it needs.
         passed_on: For each value that a later part reads: its maker, its last reader, its bytes.
-        repeated: A block that runs again after a later one.
+        repeated: A block that a forward or a backward pass comes back to.
     """
 
     row: list[Part] = field(default_factory=lambda: [Part()])
@@ -92,7 +93,7 @@ def parts_of(graph: Graph) -> Parts:
     body = [node for node in body_of(graph) if node.stage != "optimizer"]
     places = _follow_forward(graph, body, parts)
     standing = {part.fold: at for at, part in enumerate(parts.row) if part.fold}
-    latest = 0
+    latest, lowest = 0, len(parts.row)
     for node in body:
         if node.op in graph.standing and graph.standing[node.op] in standing:
             parts.of_op[node.op] = standing[graph.standing[node.op]]
@@ -100,6 +101,10 @@ def parts_of(graph: Graph) -> Parts:
             by_module = places.get(block_of(graph.module_of(node)), latest)
             parts.of_op[node.op] = parts.of_op.get(node.forward_id, by_module)  # type: ignore[arg-type]
         latest = parts.of_op[node.op]
+        if node.stage == "backward" and node.action.has_product and parts.row[latest].blocks:
+            if latest > lowest:  # as under a gradient penalty
+                parts.repeated = parts.repeated or parts.row[latest].blocks[0]
+            lowest = min(lowest, latest)
     for number, parameter in enumerate(graph.parameters):
         if (block := block_of(parameter.module)) in places:
             parts.homes[number].add(places[block])
@@ -172,9 +177,13 @@ def even_cut(
     The last stage may hold only the output layer. The earlier stages take the blocks that are left
     over, as torchtitan's and nanotron's do.
     """
-    effort_of, efforts = cache(_effort), Counter[int | None]()
+    effort_of, on_device, on_host = cache(_effort), Counter[int | None](), Counter[int | None]()
     for node in graph.nodes:
-        efforts[parts.of(node)] += effort_of(node.action, libraries) * node.times
+        at, action = parts.of(node), node.action
+        on_device[at] += effort_of(action, libraries) * node.times
+        if action.works and action.dispatch != "graphed":
+            on_host[at] += _LAUNCH_BYTES * node.times
+    efforts = on_device | on_host  # the larger of the two
     units: list[int] = []
     for at, part in enumerate(parts.row[1:-1], 1):
         units += [efforts[at]] * len(part.blocks)

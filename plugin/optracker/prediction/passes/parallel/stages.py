@@ -52,7 +52,8 @@ class PipelineParallel(Feature):
             return "Run the whole model on each rank, without a pipeline."
         return (
             f"Cut the model into {value} stages of whole blocks, and run each step's batches as "
-            "micro-batches under Schedule1F1B of torch.distributed.pipelining."
+            "micro-batches under Schedule1F1B of torch.distributed.pipelining. Pass "
+            "return_outputs=False to its step, or the last stage keeps every output."
         )
 
 
@@ -92,7 +93,7 @@ def check_step(graph: Graph, stages: int) -> None:
     if parts.repeated:
         raise OpTrackerError(
             f"pipeline_parallel needs blocks that run once, in a row, and {parts.repeated} runs "
-            'again after a later one. strategy="fsdp" divides any model.'
+            'again after others. strategy="fsdp" divides any model.'
         )
     if len(parts.blocks) < stages:
         raise OpTrackerError(
