@@ -11,7 +11,6 @@ from optracker.prediction.graph import (
     UNKNOWN,
     Draft,
     Graph,
-    Node,
 )
 from optracker.prediction.passes.autocast import CASTS
 from optracker.prediction.passes.native import SUMS
@@ -160,8 +159,3 @@ def flow_of(graph: Graph) -> Flow:
 def take_out(draft: Draft, positions: Iterable[int]) -> None:
     for at in positions:
         draft.nodes[at] = draft.nodes[at].emptied()
-
-
-def put(draft: Draft, at: int, node: Node) -> None:
-    """Put a node in the place of one that was taken out."""
-    draft.nodes[at] = node._replace(holds=draft.nodes[at].holds)

@@ -1,14 +1,14 @@
 """Norms, rotary embeddings and gates as Liger runs them: one kernel forward, and one backward.
 
-Each saves only its inputs, and a norm also a number or two for each row. Backward writes its
-results over tensors that it no longer needs, and the rotation is in place in both directions.
+Each saves only its inputs, and a norm also a number or two for each row. The rotation is in
+place. Backward, but for a layer norm's, writes over tensors that it no longer needs.
 """
 
-from functools import cache
+from functools import cache, partial
 
 from optracker.costs.work import Work, streaming
 from optracker.prediction.graph import AUTOCAST, NOTHING, Action, Added, Draft, Graph, Node
-from optracker.prediction.passes.fused.flow import Flow, flow_of, put, take_out
+from optracker.prediction.passes.fused.flow import Flow, flow_of, take_out
 from optracker.prediction.passes.fused.patterns import GATE, NORM, ROTARY, Pattern, find_patterns
 from optracker.trace import Call
 
@@ -36,43 +36,49 @@ class _Fuser:
         self._action = cache(_kernel)
 
     def fuse(self, pattern: Pattern) -> None:
-        flow, draft, (kind, nodes, sources) = self._flow, self._draft, pattern
+        flow, draft, (kind, nodes, sources, results) = self._flow, self._draft, pattern
         inner, inputs = flow.written(nodes), flow.inputs(nodes)
-        results = flow.leaving(nodes) or [flow.result(nodes[-1])]
         runs = flow.runs(nodes, [*inner, *(sources if kind == ROTARY else ())])
         casts = self._casts_back(results, sources) if kind == ROTARY else {}
         results = [flow.result(casts[v][0]) if v in casts else v for v in results]
         backward = flow.backward(runs["backward"], {*inner, *inputs})
-        elements = sum(map(flow.elements, results))
-        # Backward reads a norm's statistics, which are small, and computes the rest again.
-        read = {value for at in backward.nodes for value in flow.nodes[at].reads}
-        kept = [v for v in inner if v in read and flow.elements(v) <= _SMALL_SHARE * elements]
-        kept = kept if kind == NORM else []
         gone = [*runs["forward"], *runs["rerun"], *backward.nodes, *backward.surplus]
         gone += [at for each in casts.values() for at in each]
         take_out(draft, gone)
 
-        dtype = flow.values[sources[0]].dtype or "float32"
-        donors = sources if kind == ROTARY else []
-        writes, updates = self._in_place(results, donors, nodes[-1], gone)
+        elements, source = sum(map(flow.elements, results)), flow.values[sources[0]]
+        kernel = partial(self._action, kind, elements, source.dtype or "float32")
+        statistics = []
+        if kind == NORM:
+            read = {value for at in backward.nodes for value in flow.nodes[at].reads}
+            small = (value for value in inner if flow.elements(value) <= _SMALL_SHARE * elements)
+            statistics = [value for value in small if value in read]
+            if source.dtype and source.size_bytes < (result := flow.values[results[0]]).size_bytes:
+                draft.values[results[0]] = result.in_dtype(source.dtype)
+
+        def put(
+            at: int, action: Action, reads: list[int], made: list[int], over: list[int]
+        ) -> None:
+            writes, updates = self._in_place(made, over, at, gone)
+            old, forward_id = draft.nodes[at], flow.nodes[nodes[-1]].forward_id
+            ids = tuple(reads), writes, updates, old.holds
+            draft.nodes[at] = Node(action, old.op, old.stage, *ids, forward_id)
+
         for run in filter(None, (runs["forward"], runs["rerun"])):
-            old, action = flow.nodes[run[-1]], self._action(kind, elements, dtype, False, False)
-            new = Node(action, old.op, old.stage, tuple(inputs), (*writes, *kept), updates)
-            put(draft, run[-1], new._replace(forward_id=flow.nodes[nodes[-1]].forward_id))
+            donors = sources if kind == ROTARY else []
+            put(run[-1], kernel(False, False), inputs, results + statistics, donors)
         if not backward.nodes:
             return
-        saved = [value for value in inputs if kind != ROTARY or value not in sources]
-        reads = (*backward.given, *saved, *kept)
-        at = self._place(backward.nodes, reads)
-        donors = sources if kind == GATE else backward.given
-        gradients = backward.results
+        gradients, saved, donors = backward.results, inputs + statistics, backward.given
         if kind == ROTARY:
             gradients = list(map(self._laid_out, gradients))
-        writes, updates = self._in_place(gradients, donors, at, gone)
-        learns = kind == NORM and len(backward.results) > 1
-        action = self._action(kind, elements, dtype, True, learns)
-        new = Node(action, flow.nodes[at].op, "backward", reads, writes, updates)
-        put(draft, at, new._replace(forward_id=flow.nodes[nodes[-1]].forward_id))
+            saved = [value for value in inputs if value not in sources]
+        elif kind == GATE:
+            donors = sources
+        elif any(flow.name(at).endswith(("layer_norm", "sub")) for at in nodes):
+            donors = []
+        reads, learns = backward.given + saved, kind == NORM and len(gradients) > 1
+        put(self._place(backward.nodes, reads), kernel(True, learns), reads, gradients, donors)
         made = set(flow.written(backward.nodes))
         for at in backward.surplus:
             total = next(value for value in flow.operands(at) if value not in made)
@@ -97,7 +103,7 @@ class _Fuser:
         take_out(self._draft, copies)
         return self._flow.result(copies[0])
 
-    def _place(self, positions: list[int], reads: tuple[int, ...]) -> int:
+    def _place(self, positions: list[int], reads: list[int]) -> int:
         """The first of backward's positions by which all that the kernel reads is there."""
         writers = (at for value in reads for at in self._flow.writers.get(value, ()))
         ready = max((at for at in writers if at < positions[-1]), default=-1)

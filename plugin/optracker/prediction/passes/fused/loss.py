@@ -154,9 +154,12 @@ def _fuse(flow: Flow, draft: Draft, loss: Loss, runs: dict[str, list[int]]) -> N
     work, shape = _matmul(first) or (Work("gemm", "float32", 0, 0), Matmul(1, 1, 1, 1))
     tokens, classes, width = shape.batch * shape.m, shape.n, shape.k
     chunks = chunks_of(tokens, width, classes)
-    rows, dtype = math.ceil(tokens / chunks), flow.values[loss.weight].dtype or "float32"
+    rows, dtype = math.ceil(tokens / chunks), work.dtype.replace("tf32", "float32")
     logits = draft.add(Value(rows * classes * dtype_bytes(dtype), dtype))
-    sums = [draft.add(flow.values[value].temporary()) for value in backward.results]
+    totals = [flow.values[value].temporary() for value in backward.results]
+    if flow.maker(loss.weight) is None:  # FSDP gathers the weight in the matmul's dtype.
+        totals = [each.in_dtype(dtype) for each in totals]
+    sums = list(map(draft.add, totals))
 
     def matmul(m: int, n: int, k: int, result_bytes: float = dtype_bytes(dtype)) -> Work:
         moved_bytes = chunks * ((m + n) * k * dtype_bytes(dtype) + m * n * result_bytes)
@@ -169,13 +172,9 @@ def _fuse(flow: Flow, draft: Draft, loss: Loss, runs: dict[str, list[int]]) -> N
     if any(loss.weight in each for each in reads):
         gradients.append(matmul(rows, width, classes))
     if any(loss.weight not in each for each in reads):  # Each chunk adds to the whole gradient.
-        total = min(backward.results, key=lambda v: abs(flow.elements(v) - classes * width))
-        total_bytes = dtype_bytes(flow.values[total].dtype or dtype)
-        gradients.append(matmul(classes, width, rows, 2 * total_bytes))
-    passes = [
-        streaming("fused", draft.values[v].elements, draft.values[v].dtype or dtype, 1)
-        for v in sums
-    ]
+        total = min(totals, key=lambda each: abs(each.elements - classes * width))
+        gradients.append(matmul(classes, width, rows, 2 * dtype_bytes(total.dtype or dtype)))
+    passes = [streaming("fused", each.elements, each.dtype or dtype, 1) for each in totals]
     # One pass finds each row's log-sum-exp, and a second turns the logits into their gradient.
     entropy = streaming("fused_reduction", tokens * classes, dtype, 3)._replace(launches=chunks)
 

@@ -22,6 +22,7 @@ class Pattern(NamedTuple):
     kind: str
     nodes: list[int]
     sources: list[int]
+    results: list[int]
 
 
 def find_patterns(flow: Flow) -> list[Pattern]:
@@ -43,7 +44,7 @@ def _norms(flow: Flow) -> Iterator[Pattern]:
     for at in flow.named("layer_norm", "native_layer_norm", "rms_norm", "_fused_rms_norm"):
         nodes = flow.runs([at], ())["forward"]
         if sources := sorted(flow.inputs(nodes), key=flow.elements)[-1:]:
-            yield Pattern(NORM, nodes, sources)
+            yield Pattern(NORM, nodes, sources, [flow.result(at)])
     for at in flow.named("rsqrt", "sqrt", "std", "pow"):
         if (source := _normalized(flow, at)) is None:
             continue
@@ -51,7 +52,7 @@ def _norms(flow: Flow) -> Iterator[Pattern]:
             nodes = _norm_around(flow, at, x, source)
             is_applied = flow.elements(flow.result(nodes[-1])) == flow.elements(source)
             if is_applied and _is_closed(flow, nodes):
-                yield Pattern(NORM, nodes, [x])
+                yield Pattern(NORM, nodes, [x], [flow.result(nodes[-1])])
                 break
 
 
@@ -145,7 +146,7 @@ def _rotations(flow: Flow) -> Iterator[Pattern]:
                 nodes += flow.writers[value][:1]
         sources = [value for value in flow.inputs(nodes) if value in flow.learned]
         if len(sources) == 1 and _is_closed(flow, nodes):
-            yield Pattern(ROTARY, sorted(nodes), sources)
+            yield Pattern(ROTARY, sorted(nodes), sources, [flow.result(max(nodes))])
 
 
 def _scaled(flow: Flow, at: int | None) -> int | None:
@@ -179,9 +180,8 @@ def _in_pairs(flow: Flow, rotations: Iterator[Pattern]) -> list[Pattern]:
         last = found[-1] if found and len(found[-1].sources) == 1 else None
         between = range(last.nodes[-1] + 1, each.nodes[0]) if last else ()
         if last and not any(flow.nodes[at].action.works for at in between):
-            found[-1] = Pattern(
-                ROTARY, sorted(last.nodes + each.nodes), last.sources + each.sources
-            )
+            nodes, sources = sorted(last.nodes + each.nodes), last.sources + each.sources
+            found[-1] = Pattern(ROTARY, nodes, sources, last.results + each.results)
         else:
             found.append(each)
     return found
@@ -196,4 +196,4 @@ def _gates(flow: Flow) -> Iterator[Pattern]:
         sources = flow.inputs(nodes)
         are_whole = all(v in flow.learned and flow.elements(v) >= size for v in sources)
         if sources and are_whole and _is_closed(flow, nodes):
-            yield Pattern(GATE, nodes, sources)
+            yield Pattern(GATE, nodes, sources, [flow.result(product)])
