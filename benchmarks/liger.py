@@ -123,8 +123,6 @@ class _Mlp(_Case):
 
 
 class _Experts(_Mlp):
-    """Liger fuses the routing too. We predict grouped matmuls around a fused gate."""
-
     def __init__(self, sizes: dict[str, Any], mode: str) -> None:
         _Case.__init__(self, sizes, mode)
         config = transformers.Qwen3MoeConfig(

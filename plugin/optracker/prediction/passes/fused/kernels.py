@@ -1,33 +1,20 @@
 """The what-if `fused_kernels`: Liger's kernels, for the loss alone or for the layers too."""
 
-import re
 from typing import Any
 
 from optracker.devices import Device
 from optracker.devices.builtin import traits_of
 from optracker.errors import OpTrackerError
 from optracker.prediction.feature import TRACK_AGAIN, Feature, Move, Rewrite
-from optracker.prediction.graph import Draft, Graph
 from optracker.prediction.options import Options, called_names
 from optracker.prediction.passes.compiler.compiled import ran_compiled
 from optracker.prediction.passes.fused.layers import fuse_layers
 from optracker.prediction.passes.fused.loss import fuse_loss
+from optracker.prediction.passes.fused.routing import fuse_routing
 from optracker.trace import Trace
-from optracker.trace.caching import computed_once
 from optracker.what_ifs import WhatIfs
 
 _LEVELS = (False, "loss", True)
-_MODELING_FILE = re.compile(r"transformers[/\\]models[/\\](\w+)[/\\]modeling_")
-# The folders of transformers' models that Liger 0.8 patches.
-_LIGER_MODELS = frozenset(
-    """
-    deepseek_v2 deepseek_v3 deepseek_v4 exaone4 falcon_h1 gemma gemma2 gemma3 gemma4 glm4 glm4v
-    glm4v_moe gpt_oss granite hunyuan_v1_dense hunyuan_v1_moe internvl llama llama4 llava ministral
-    mistral mixtral mllama muse_glimmer nemotron olmo2 olmo3 paligemma phi3 pixtral qwen2 qwen2_5_vl
-    qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe smollm3 smolvlm
-    """.split()  # noqa: SIM905
-)
-_NO_PATCH = "Liger has no patch for {}, so use_liger_kernel changes nothing."
 
 
 class FusedKernels(Feature):
@@ -72,16 +59,12 @@ class FusedKernels(Feature):
     def apply(self, step: Rewrite) -> None:
         if not step.changes(self.name):
             return
-        facts, wanted = step.trace.facts, step.options.fused_kernels
-        is_patched = wanted is True and (facts.what_ifs or {}).get(self.name) is True
-        is_patched &= facts.framework == "transformers"
-        if is_patched and (models := model_types(step.trace)) and not has_liger(step.trace):
-            step.apply(_noted, _NO_PATCH.format(min(models)))
-            return
         if not step.recorded.fused_kernels:
-            step.apply(fuse_loss, is_patched)
-        if wanted is True:
+            step.apply(fuse_loss)
+        if step.options.fused_kernels is True:
             step.apply(fuse_layers, step.trains or not step.trace.validation)
+            if step.options.expert_parallel == 1:  # All-to-alls need the sorted copies.
+                step.apply(fuse_routing)
 
     def phrase(self, options: Options) -> str | None:
         if not options.fused_kernels:
@@ -93,19 +76,3 @@ class FusedKernels(Feature):
         if value is True:
             return f"Replace {loss}, and the norms, rotary embedding and gated MLPs with Liger's."
         return f"Replace {loss}." if value else "Leave Liger's kernels out."
-
-
-@computed_once
-def model_types(trace: Trace) -> set[str]:
-    """The models of transformers whose code ran, such as "llama"."""
-    sources = {op.source or "" for step in trace.records for op in step.operations}
-    return {match[1] for source in sources if (match := _MODELING_FILE.search(source))}
-
-
-def has_liger(trace: Trace) -> bool:
-    """Whether `use_liger_kernel` patches the traced model."""
-    return not _LIGER_MODELS.isdisjoint(model_types(trace))
-
-
-def _noted(graph: Graph, note: str) -> Graph:
-    return Draft(graph).finish(note)

@@ -137,8 +137,10 @@ class _Fuser:
 
 
 def _kernel(kind: str, elements: float, dtype: str, is_backward: bool, learns: bool) -> Action:
+    """A norm holds its row in registers, so only backward's sums down the columns cost extra."""
+    reduces = kind == NORM and is_backward
     passes = _PASSES[kind][is_backward]
-    works = [streaming("fused_reduction" if kind == NORM else "fused", elements, dtype, passes)]
+    works = [streaming("fused_reduction" if reduces else "fused", elements, dtype, passes)]
     if learns:  # Each SM has summed the weight's gradient over its own rows.
         works.append(Work("reduction", "float32", 0, 0, launches=2))
     return Action(Call(_NAMES[kind]), tuple(works), "function", added=Added(_NAMES[kind]))

@@ -23,7 +23,6 @@ _NOT_FOUND = (
     "predicted as it is."
 )
 _READ = "The logits are also used{}, and a fused loss makes none. The loss is predicted as it is."
-_OUTSIDE = "The job computes its loss outside the model, where Liger does not fuse it."
 _CHECKPOINTED = "The job already computes its logits under a checkpoint, so that loss is not fused."
 _METRICS = "TRL's metrics of the logits are left out, as it leaves them out under Liger."
 _VALIDATION = "The fused loss is for training. Validation and inference still make their logits."
@@ -109,8 +108,7 @@ def _is_trls(source: str | None) -> bool:
     return "/trl/" in (source or "").replace("\\", "/")
 
 
-def fuse_loss(graph: Graph, only_in_model: bool) -> Graph:
-    """`only_in_model`: Liger's patches reach no loss that the script computes from the logits."""
+def fuse_loss(graph: Graph) -> Graph:
     flow, draft, notes = flow_of(graph), Draft(graph), []
     if "backward" not in graph.stages:
         return draft.finish(_VALIDATION)
@@ -120,8 +118,6 @@ def fuse_loss(graph: Graph, only_in_model: bool) -> Graph:
             continue  # It is only a metric.
         if runs["rerun"]:
             notes.append(_CHECKPOINTED)
-        elif only_in_model and graph.module_of(graph.nodes[loss.nodes[-1]]) is None:
-            notes.append(_OUTSIDE)
         elif loss.obstacle:
             notes.append(loss.obstacle)
         else:
