@@ -152,10 +152,19 @@ _CASES: dict[str, Callable[..., _Case]] = {
 
 
 def read_rows(measurements: Path) -> list[Record]:
-    """Those of the kernels that the what-if stands for. Experts in a Python loop are left out."""
+    """Those of the kernels that the what-if stands for.
+
+    Of the experts' rows, a constant was fitted to the sweep over the tokens, and the plain ones
+    loop in Python. Both are left out.
+    """
     with gzip.open(measurements / "ops" / "liger.csv.gz", "rt", newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["kernel"] in _CASES]
-    return [row for row in rows if row["kernel"] != "fused_moe" or row["provider"] == "liger"]
+    return [row for row in rows if row["kernel"] != "fused_moe" or _is_new(row)]
+
+
+def _is_new(row: Record) -> bool:
+    """The sweep over the tokens has 128 experts."""
+    return row["provider"] == "liger" and row["swept"] == "E" and row["value"] != "128"
 
 
 @cache
