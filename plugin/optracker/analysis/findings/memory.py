@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from optracker.analysis import units
-from optracker.analysis.findings.kernels.settings import can_run
+from optracker.analysis.findings.kernels.settings import can_run, liger_cure
 from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.analysis.labels import users_line
 from optracker.prediction import Prediction
@@ -21,7 +21,7 @@ from optracker.prediction.predictor import predict_fixed
 from optracker.trace import RunFacts
 from optracker.trace.growth import Growth
 
-_BEFORE_CHECKPOINTING = "attention"  # the what-if after which sizes and dtypes are the target's
+_BEFORE_CHECKPOINTING = "fused_kernels"  # the what-if after which sizes and dtypes are the target's
 _NOTABLE_PEAK_SHARE = 0.15
 _RULING_PEAK_SHARE, _RULING_GPU_SHARE = 0.5, 0.3  # told even if the job fits
 _FEWEST_CHUNKS, _CHUNK_GPU_SHARE = 8, 0.15
@@ -87,6 +87,8 @@ def huge_temporary(job: Job) -> Iterator[Lead]:
             cause = f"The logits take {size} at the peak."
         under = ", each under torch.utils.checkpoint" if _learns(graph, regions[0]) else ""
         cure = f"Compute {work} in {chunks} chunks{under}."
+        if kind == "logits" and under and (switch := liger_cure(job)):
+            cure, fix = switch, Fix({"fused_kernels": True})
         yield Lead(kind, cause, cure, fix, line, op.module, lines, is_fault=not is_short)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 from optracker.analysis.edits.change import Change
 from optracker.analysis.edits.support import job_options, obstacles_of
 from optracker.analysis.findings.lead import Job
+from optracker.devices.builtin import traits_of
+from optracker.prediction.features import FEATURES
 
 
 def can_run(job: Job, **options: Any) -> bool:
@@ -16,6 +18,21 @@ def can_run(job: Job, **options: Any) -> bool:
         for each in (now, replace(now, **options))
     )
     return after <= before
+
+
+def liger_cure(job: Job) -> str | None:
+    """How the job gets Liger's kernels, if it lacks them and they would work on it."""
+    if job.step.options.fused_kernels or "backward" not in job.graph.stages:
+        return None
+    if not (
+        traits_of(job.step.device).compiles and FEATURES["fused_kernels"].can_change(job.trace)
+    ):
+        return None
+    if not can_run(job, fused_kernels=True):
+        return None
+    if job.facts.framework == "transformers":
+        return "Install liger-kernel and set use_liger_kernel=True."
+    return "Install liger-kernel and patch the model with its _apply_liger_kernel_to_instance."
 
 
 def waits_for_launches(job: Job) -> bool:
