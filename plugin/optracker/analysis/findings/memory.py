@@ -66,7 +66,7 @@ def huge_temporary(job: Job) -> Iterator[Lead]:
     peak_share = _NOTABLE_PEAK_SHARE if is_short else _RULING_PEAK_SHARE
     least_bytes = max(least_bytes, peak_share * memory.allocated_bytes)
     graph, by_line = job.graph_after(_BEFORE_CHECKPOINTING), defaultdict(list)
-    for region in regions_of(graph):
+    for region in sorted(regions_of(graph), key=lambda region: -region.elements):
         by_line[line_of(graph, region)].append(region)
     for line, regions in by_line.items():
         ops = [graph.operations[graph.nodes[at].op] for each in regions for at in each.nodes]
