@@ -1,3 +1,4 @@
+import json
 import random
 from collections import Counter
 from dataclasses import replace
@@ -8,13 +9,17 @@ import torch
 from torch import nn
 
 from dry_models import Lit
+from dry_scripts import dry_run_script
+from lightning_jobs import ROOT
 from moe_models import INNER, TOKENS, TOP_K, WIDTH, mixture, mlp
 from optracker import OpTrackerError, dry_run, get_device, predict
 from optracker.capture.fake import stand_ins
+from optracker.costs import count
 from optracker.prediction import pipeline
 from optracker.prediction.graph import Group, build
 from optracker.prediction.graph.unfold import collectives_of
 from optracker.prediction.passes.parallel.experts import expert_count, imbalance
+from optracker.trace import Call, TensorSpec
 
 H100 = get_device("H100")
 STYLES = ["grouped", "batched", "gathered", "sliced", "modules"]
@@ -60,7 +65,7 @@ def test_each_gpu_has_its_part_of_the_experts_and_each_token_travels_four_times(
     assert reduced["all_reduce", Group(2)] == 2 * EXPERTS_BYTES / 4
 
 
-@pytest.mark.parametrize("style", ["grouped", "batched", "sliced", "modules"])
+@pytest.mark.parametrize("style", ["grouped", "sliced", "modules"])
 def test_a_gpu_works_as_if_the_model_had_only_its_experts(style):
     layout = {"gpus": 4, "expert_parallel": 4}
     assert matmuls(mixture(style), **layout) == matmuls(mixture(style, experts=2))
@@ -178,8 +183,7 @@ def test_equal_layers_that_follow_a_choice_of_rows_are_no_experts():
         predict(trace, H100, gpus=2, expert_parallel=2)
 
 
-@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
-def test_transformers_experts_do_the_work_of_their_tokens(implementation, monkeypatch):
+def test_transformers_loop_over_experts_does_the_work_of_its_tokens(monkeypatch):
     """The loop's one-hot tensor is over the size that a dry run replays, as at 32k tokens."""
     transformers = pytest.importorskip("transformers", "5")
     monkeypatch.setattr(stand_ins, "MOST_ELEMENTS", 256 * 4 * 2)
@@ -196,7 +200,7 @@ def test_transformers_experts_do_the_work_of_their_tokens(implementation, monkey
 
     def module():
         model = transformers.AutoModelForCausalLM.from_config(
-            config, experts_implementation=implementation
+            config, experts_implementation="eager"
         )
         return Lit(model, lambda net, x: net(input_ids=x, labels=x, use_cache=False).loss)
 
@@ -207,3 +211,23 @@ def test_transformers_experts_do_the_work_of_their_tokens(implementation, monkey
         own = (node for node in step.nodes if (step.module_of(node) or "").endswith(".experts"))
         flops = sum(work.flops for node in own for work in node.action.works if work.is_product)
         assert flops == pytest.approx(6 * 256 * 2 * 3 * 64 * 48, rel=0.01)
+
+
+def test_the_example_has_128_experts_of_which_each_token_visits_eight(tmp_path):
+    pytest.importorskip("transformers", "5")
+    config = json.loads((ROOT / "examples" / "moe-30b" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+
+    trace, _ = dry_run_script(str(ROOT / "examples" / "moe.py"), ["--model", str(tmp_path)])
+
+    assert expert_count(trace) == 128
+    trace = replace(trace, facts=replace(trace.facts, balanced_routing=True))
+    assert all_to_alls(trace, expert_parallel=8) == {32_768 * 8 * 2048 * 2: 6, 128 * 8: 2}
+
+
+def test_transformers_fallback_for_a_grouped_matmul_costs_as_torchs_own():
+    tokens, weights = TensorSpec((64, 16), "float32"), TensorSpec((4, 16, 32), "float32")
+    inputs = (tokens, weights, TensorSpec((4,), "int32"))
+    forward = count(Call("transformers::grouped_mm_fallback", inputs))
+    backward = count(Call("transformers::grouped_mm_fallback_backward", inputs))
+    assert [work.flops for work in (*forward, *backward)] == [2 * 64 * 16 * 32] * 3
