@@ -58,16 +58,28 @@ def _batched_values(graph: Graph) -> set[int]:
     }
     batched -= {at for at in batched if values[at].parameter is not None}
     # Backward sums over the batch on its way to whatever forward used for all samples.
+    certain = _certain_values(graph, forward_ids) & batched
     for node in (node for node in reversed(graph.nodes) if node.stage == "backward"):
         results, is_shared = node.writes + node.updates, node.forward_id not in forward_ids
         if node.action.call.name == ACCUMULATE_GRAD or (
             is_shared and node.forward_id is not None and node.action.works
         ):
-            batched.difference_update(node.reads)
+            batched -= set(node.reads) - certain
         elif results and batched.isdisjoint(results) and not node.action.has_product:
             sizes = {values[value].elements for value in results}
-            batched.difference_update([v for v in node.reads if values[v].elements in sizes])
+            batched -= {v for v in node.reads if values[v].elements in sizes} - certain
     return batched - {UNKNOWN}
+
+
+def _certain_values(graph: Graph, forward_ids: set[int | None]) -> set[int]:
+    """What keeps the batch although it is as large as something without, as in a batch of one."""
+    certain: set[int] = set()
+    for node in graph.nodes:
+        if node.stage != "backward":
+            certain.update(node.writes)
+        elif node.forward_id in forward_ids and "embedding" in node.action.call.name:
+            certain.update(node.reads)
+    return certain
 
 
 def _makes_batch(graph: Graph, node: Node) -> bool:

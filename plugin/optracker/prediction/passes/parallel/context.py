@@ -163,7 +163,8 @@ class _Ring:
             part = self._new(queries * (1 + 4 / size) + keys, dtype)
             nodes += self._piece(node, piece, shape, dtype, gathered, part)
             # Each gradient is added up. Those of the keys and values are also joined, to be sent.
-            moved = (8 + size) * queries + (16 + size + 2 * (piece > 0)) * keys
+            is_half = piece and shape.causal
+            moved = (8 + size) * queries + (20 + size / 2 if is_half else 16 + size) * keys
             adding = self._passing("context merge", queries + keys, moved / (queries + keys), 5)
             leaving, sent = self._new(keys, "float32"), self._new(keys, "float32")
             nodes.append(waiting(node, arriving))
