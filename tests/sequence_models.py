@@ -37,7 +37,7 @@ class Block(nn.Module):
 
 
 class Gpt(nn.Module):
-    def __init__(self, fused=True, depth=2):
+    def __init__(self, fused=True, depth=1):
         super().__init__()
         self.words, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(POSITIONS, WIDTH)
         self.blocks = nn.ModuleList(Block(fused) for _ in range(depth))
@@ -51,11 +51,22 @@ class Gpt(nn.Module):
         return {"loss": functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())}
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.lstm = nn.LSTM(WIDTH, WIDTH, batch_first=True)
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.lstm(self.words(input_ids))[0])
+        return {"loss": functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
+
+
 def from_config(kind, task="AutoModelForCausalLM", **changes):
     import transformers
 
     sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "vocab_size": VOCABULARY}
-    sizes |= {"num_attention_heads": HEADS, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": HEADS, "num_key_value_heads": 2, "num_hidden_layers": 1}
     sizes |= {"max_position_embeddings": POSITIONS, "use_cache": False}
     config = transformers.AutoConfig.for_model(kind, **sizes | changes)
     return getattr(transformers, task).from_config(config)
@@ -63,7 +74,9 @@ def from_config(kind, task="AutoModelForCausalLM", **changes):
 
 MODELS = {
     "gpt": Gpt,
+    "deep": lambda: Gpt(depth=6),
     "by hand": lambda: Gpt(fused=False),
+    "lstm": Recurrent,
     "llama": lambda: from_config("llama"),
     "bert": lambda: from_config("bert", "AutoModelForMaskedLM"),
     "mistral": lambda: from_config("mistral", sliding_window=48),
@@ -74,6 +87,10 @@ MODELS = {
 }
 
 
+def loss(net, batch):
+    return net(**batch)["loss"]
+
+
 def trace_of(make_model, batch, length, **more):
     """`more` are functions that make the batch's other tensors from its ids."""
 
@@ -81,7 +98,7 @@ def trace_of(make_model, batch, length, **more):
         ids = torch.ones(batch, length, dtype=torch.long)
         return {"input_ids": ids, "labels": ids.clone()} | {k: f(ids) for k, f in more.items()}
 
-    return dry_run(lambda: Lit(make_model(), lambda net, batch: net(**batch)["loss"]), make_batch)
+    return dry_run(lambda: Lit(make_model(), loss, torch.optim.SGD), make_batch)
 
 
 @cache

@@ -1,7 +1,6 @@
 """Context parallelism, against torch's own ring attention under a fake process group."""
 
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from optracker.prediction.graph.unfold import collectives_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning", "ignore:::lightning")
 aten = torch.ops.aten
-BATCH, LENGTH, LAYERS = 4, 256, 2
+BATCH, LENGTH = 4, 256
 
 
 class Log(TorchDispatchMode):
@@ -37,14 +36,14 @@ class Log(TorchDispatchMode):
             query, key = args[backward : backward + 2]
             causal = any(each is True for each in args)
             self.pieces[backward, query.size(2), key.size(2), causal] += 1
-        elif name.startswith("aten::") and not op.is_view:
+        elif name.startswith("aten::") and not (op.is_view or "unsafe_view" in name):
             tensors = tree_leaves((() if "zeros" in name else args, result))
             self.moved_bytes += sum(t.nbytes for t in tensors if isinstance(t, torch.Tensor))
         return result
 
 
 def ring_of_torch(gpus, kv_heads, causal):
-    """One layer on the last rank. `context_parallel` calls these for CUDA's kernels only."""
+    """The layer on the last rank. `context_parallel` calls these for CUDA's kernels only."""
     shapes = [(BATCH, LENGTH // gpus, heads, 64) for heads in (models.HEADS, kv_heads, kv_heads)]
     query, key, value = (
         torch.ones(shape, dtype=torch.bfloat16).transpose(1, 2) for shape in shapes
@@ -77,23 +76,19 @@ def of_ring(step):
     return Counter(c[:2] for c in issued if c.group.gpus == gpus and c.kind != "all_reduce")
 
 
-def in_all_layers(counts):
-    return {key: LAYERS * count for key, count in counts.items()}
-
-
 @pytest.mark.parametrize(
     ("model", "kv_heads", "causal", "gpus"),
     [("llama", 2, True, 2), ("llama", 2, True, 8), ("gpt", 4, True, 4), ("bert", 4, False, 4)],
 )
 def test_it_sends_and_computes_what_torch_does(model, kv_heads, causal, gpus):
     real, step = ring_of_torch(gpus, kv_heads, causal), split(model, gpus)
-    assert of_ring(step) == in_all_layers(real.collectives)
+    assert of_ring(step) == real.collectives
     actions = [node.action for node in step.timed_steps[0].graph.nodes]
     shapes = (w.shape for a in actions for w in a.works if isinstance(w.shape, Attention))
     pieces = Counter((s.backward, s.queries, s.keys, s.causal) for s in shapes)
-    assert pieces == in_all_layers(real.pieces)
+    assert pieces == real.pieces
     moved_bytes = sum(a.works[0].moved_bytes for a in actions if a.call.name.startswith("context"))
-    assert moved_bytes == pytest.approx(LAYERS * real.moved_bytes, rel=0.05)
+    assert moved_bytes == pytest.approx(real.moved_bytes, rel=0.05)
 
 
 def test_each_gpu_has_its_part_of_the_work_and_of_the_activations():
@@ -102,7 +97,7 @@ def test_each_gpu_has_its_part_of_the_work_and_of_the_activations():
     assert part.memory.activations_bytes == pytest.approx(
         whole.memory.activations_bytes / 4, rel=0.03
     )
-    assert part.samples_per_step == whole.samples_per_step
+    assert part.tokens_per_step == whole.tokens_per_step == BATCH * 32768
     # Long pieces hide all but the last gradients' way home.
     assert 0 < part.exposed_communication_ms < part.communication_ms / 2
 
@@ -111,12 +106,13 @@ def test_tensor_parallelism_divides_the_bytes_and_checkpointing_gathers_again():
     alone = of_ring(split())
     halved = {(kind, size_bytes / 2): count for (kind, size_bytes), count in alone.items()}
     assert of_ring(split(gpus=8, tensor_parallel=2)) == halved
-    again = of_ring(split(checkpointing="full", compile=True, fp8="tensorwise")) - alone
-    assert [(kind, count) for (kind, _), count in again.items()] == [("all_gather", LAYERS)]
+    again = of_ring(split("deep", checkpointing="full", compile=True, fp8="tensorwise"))
+    more = again - of_ring(split("deep"))
+    assert [(kind, count) for (kind, _), count in more.items()] == [("all_gather", 6)]
 
 
 def test_fsdp_shards_over_the_gpus_of_a_sequence():
-    sharded, whole = (split(strategy=name).memory.optimizer_bytes for name in ("fsdp", "ddp"))
+    sharded, whole = (split(strategy=name).memory.weights_bytes for name in ("fsdp", "ddp"))
     assert sharded == pytest.approx(whole / 4, rel=0.01)
 
 
@@ -132,10 +128,3 @@ def test_fsdp_shards_over_the_gpus_of_a_sequence():
 def test_what_cannot_be_split_is_refused(model, what_ifs, cause):
     with pytest.raises(OpTrackerError, match=cause):
         split(model, **what_ifs)
-
-
-def test_a_job_that_asks_for_it_has_its_mask_dropped():
-    trace = models.traced("mistral", BATCH, LENGTH)
-    facts = replace(trace.facts, world_size=4, what_ifs={"context_parallel": 4})
-    step = predict(replace(trace, facts=facts), "H100", precision="bf16-true")
-    assert step.model_flops == pytest.approx(split().model_flops)

@@ -10,6 +10,8 @@ from optracker.trace import Call, TensorSpec, dtype_bytes, tensors_in
 
 SDPA = "aten::scaled_dot_product_attention"
 
+_FLEX_BLOCK = 128
+
 # The positions of the query, the mask, the dropout probability and the causal flag.
 _ABSENT = 99
 _SIGNATURES = {
@@ -37,9 +39,15 @@ def attend(shape: Attention, dtype: str) -> Work:
     return Work("attention", dtype, flops, moved_bytes, scores, shape)
 
 
+def has_window(shape: Attention) -> bool:
+    return shape.backend == "flash" and shape.keys < shape.queries
+
+
 def lengthened(shape: Attention, queries: int, keys: int) -> Attention:
     """The same attention at other lengths. Under a window, `shape.keys` are those of a query."""
-    if shape.backend != "flash" or shape.keys >= shape.queries:
+    if shape.backend == "flex" and abs(2 * shape.keys - shape.queries - _FLEX_BLOCK) < 2:
+        keys = min((queries + _FLEX_BLOCK) // 2, queries)  # causal, in whole blocks
+    if not has_window(shape):
         return shape._replace(queries=queries, keys=keys)
     # The first queries see less than the window, so that their mean is w - w * (w - 1) / 2q.
     middle = shape.queries + 0.5

@@ -12,12 +12,15 @@ _FACTORIES = ("aten::zeros", "aten::ones", "aten::full", "aten::rand", "aten::ra
 _REPEATS = ("aten::expand", "aten::repeat")
 
 
-def name_axes(graph: Graph) -> Graph:
+def name_axes(graph: Graph, by_position: frozenset[int] = frozenset()) -> Graph:
     """Name the batch. A pass that resizes runs right after it, so that no value lacks it.
 
     A value that has the sequence was named before that was resized, and stays as it is.
+
+    Args:
+        by_position: The values whose rows are known to be positions, and so no samples.
     """
-    batched = _batched_values(graph)
+    batched = _batched_values(graph, by_position)
     powers = dict.fromkeys(batched, 1) | Samples(graph, batched).powers
     values = [
         value._replace(axes=_BATCH * powers[at])
@@ -36,20 +39,30 @@ def values_with(graph: Graph, axis: Axis) -> set[int]:
     return {at for at, value in enumerate(graph.values) if axis in value.axes}
 
 
-def _batched_values(graph: Graph) -> set[int]:
+def _batched_values(graph: Graph, by_position: frozenset[int] = frozenset()) -> set[int]:
     """The values that hold something for each sample."""
     values = graph.values
     batched = {
         at for at, value in enumerate(values) if value.role == "input" and value.elements > 1
     }
-    derived, forward_ids = set(batched), set()
+    derived, forward_ids = set(batched), set[int | None]()
+    picked: dict[int, int | None] = {}
     for node in graph.nodes:
         if node.stage == "optimizer" or node.action.call.name == ACCUMULATE_GRAD:
             continue
         if node.stage == "backward":
             is_batched = node.forward_id in forward_ids
         else:
-            is_batched = not derived.isdisjoint(node.reads) or _makes_batch(graph, node)
+            is_batched = not derived.isdisjoint(node.reads) or (
+                by_position.isdisjoint(node.writes) and _makes_batch(graph, node)
+            )
+            if node.action.call.name == "aten::index":
+                picked |= dict.fromkeys(node.writes, node.forward_id)
+            # A trace hides an index's indices. What it picks for each token is added to those.
+            for value in picked.keys() & node.reads if is_batched else ():
+                if len({each.shape for each in tensors_in(node.action.call.inputs)}) == 1:
+                    derived.add(value)
+                    forward_ids.add(picked[value])
         if is_batched:
             forward_ids.add(node.forward_id)
             derived.update(node.writes + node.updates)

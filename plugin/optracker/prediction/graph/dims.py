@@ -51,6 +51,10 @@ def _labelled(call: Call, specs: list[TensorSpec], result: TensorSpec) -> _Label
         for position, labels in zip(range(len(specs)), ("q.", "k.", "k.", "qk"), strict=False):
             yield from _from_the_right(position, specs[position], labels)
         yield from _from_the_right(RESULT, result, "q.")
+    elif "recurrence" in kinds:
+        if result.shape[:-1] == first.shape[:-1]:  # and not the last state
+            yield from _from_the_right(0, first, ".")
+            yield from _from_the_right(RESULT, result, ".")
     elif name == "embedding":
         yield from _in_order(1, specs[1])
         yield from _in_order(RESULT, result)

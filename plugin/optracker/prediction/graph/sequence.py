@@ -23,12 +23,18 @@ _FORWARD = ("forward", "rerun", "other")
 
 
 class Start(NamedTuple):
-    """Where the sequence enters the model: along `dim` of a tensor of the operation at `op`."""
+    """Where the sequence enters the model: along `dim` of a tensor of the operation at `op`.
+
+    Attributes:
+        length: The tokens in a sample.
+        rows: How many sequences the tensor holds.
+    """
 
     op: int
     position: int
     dim: int
     length: float
+    rows: int
     batch: int | None
 
 
@@ -42,32 +48,31 @@ class Table(NamedTuple):
 def starts_of(step: Step, batch_size: int | None) -> list[Start]:
     """The lookups of the batch's token ids. Without any, the first attention's queries."""
     ids = {at for at, storage in enumerate(step.storages) if storage.role == "input"}
-    sees_batch, table, has_images = bool(ids), None, False
-    lookups: list[Start] = []
+    derived, sees_batch, has_images = set(ids), bool(ids), False
+    lookups: dict[TensorSpec, list[Start]] = defaultdict(list)  # by their table
     attentions: dict[int | None, Start] = {}
     for at, op in enumerate(step.operations):
-        if op.phase != "forward" or op.recomputed or (sees_batch and ids.isdisjoint(op.reads)):
+        if op.phase != "forward" or op.recomputed or (sees_batch and derived.isdisjoint(op.reads)):
             continue
-        ids.update(op.writes)
+        derived.update(op.writes)
+        # Codes that a model computes from floats, as an image's tokenizer does, are no ids.
+        has_ids = not sees_batch or not ids.isdisjoint(op.reads)
+        ids.update(
+            v for v in op.writes if has_ids and "float" not in (step.storages[v].dtype or "")
+        )
         has_images = has_images or op.name in ("aten::conv2d", "aten::conv3d")
-        if op.name == SDPA and (specs := tensors_in(op.inputs)):
-            shape = specs[0].shape
-            attentions.setdefault(op.batch, Start(at, 0, len(shape) - 2, shape[-2], op.batch))
-        elif op.name == LOOKUP and len(specs := tensors_in(op.inputs)) > 1:
-            found = _along(specs[1].shape, batch_size)
-            if found and table in (None, (op.reads[:1], specs[0].shape)):
-                table = op.reads[:1], specs[0].shape
-                lookups.append(Start(at, 1, *found, op.batch))
-    return lookups or ([] if has_images else list(attentions.values()))
-
-
-def _along(shape: tuple[int, ...], batch_size: int | None) -> tuple[int, float] | None:
-    """The dimension of the ids that is the sequence, and the tokens in a sample."""
-    if not shape or math.prod(shape) <= (batch_size or 1):
-        return None
-    dim = 0 if len(shape) == 2 and shape[0] != batch_size == shape[1] else len(shape) - 1
-    is_one_row = shape[dim] == math.prod(shape)  # in which the samples follow each other
-    return (dim, shape[dim] / ((batch_size or 1) if is_one_row else 1)) if shape[dim] > 1 else None
+        if op.name == SDPA and len(specs := tensors_in(op.inputs)) > 2:
+            *_, length, _ = shape = specs[0].shape
+            attentions.setdefault(op.batch, Start(at, 0, len(shape) - 2, length, 0, op.batch))
+        elif op.name == LOOKUP and has_ids and len(specs := tensors_in(op.inputs)) > 1:
+            shape, tokens = specs[1].shape, specs[1].numel
+            dim = 0 if len(shape) == 2 and shape[0] != batch_size == shape[1] else len(shape) - 1
+            if tokens > (batch_size or 1) and shape[dim] > 1:  # and not a class for each sample
+                start = Start(at, 1, dim, shape[dim], tokens // shape[dim], op.batch)
+                lookups[specs[0]].append(start)
+    if not lookups:
+        return [] if has_images else list(attentions.values())
+    return max(lookups.values(), key=lambda starts: starts[0].length * starts[0].rows)
 
 
 class Sequence:
@@ -110,15 +115,23 @@ class Sequence:
         seen = (axis.dim for each in operands for axis in self._seen(*each))
         return self._dims[at, position].union(seen)
 
+    def outermost(self) -> frozenset[int]:
+        """The values whose first dimension is the sequence."""
+        specs = ((value, spec) for value, spec in self._specs.items() if self.powers[value])
+        return frozenset(v for v, spec in specs if any(a.dim == 0 for a in self._seen(v, spec)))
+
     def tensors(self, at: int) -> list[tuple[float, int]]:
         """The elements and the power of each tensor that a node reads, and then of its results."""
         node, values = self._graph.nodes[at], self._graph.values
         views = self._views[node.forward_id]
-        sizes = [(value, spec.numel) for value, spec in _operands(node)]
-        others = node.reads[len(sizes) :] + node.writes
-        return [(size, views.get((value, size), self.powers[value])) for value, size in sizes] + [
-            (values[value].elements, self.powers[value]) for value in others
-        ]
+        found: list[tuple[float, int]] = []
+        for value, spec in _operands(node):
+            power = self.powers[value]
+            if node.stage == "backward" and _repeats(spec) > 1:  # the gradient of a sum
+                power = max([power, *(p for (_, size), p in views.items() if size == spec.numel)])
+            found.append((spec.numel, views.get((value, spec.numel), power)))
+        others = node.reads[len(found) :] + node.writes
+        return found + [(values[value].elements, self.powers[value]) for value in others]
 
     def product(self, at: int) -> tuple[int, ...]:
         """The powers of a product's two matrices and of its result. Empty for any other node."""
@@ -190,7 +203,8 @@ class Sequence:
         dims = zip(whole.shape, layout.strides_of(whole), strict=True)
         rows = max([spec.shape[axis.dim], *(size for size, step in dims if step == new.stride)])
         held = self._graph.values[value]
-        is_slice = rows > 2 * spec.shape[axis.dim] and rows * new.stride <= held.elements
+        longer = rows / spec.shape[axis.dim]
+        is_slice = longer > 2 and spec.numel * longer <= held.elements * _repeats(spec)
         if held.role != "input" and (not self._may_grow(value) or is_slice):
             return rows
         self._places[value] = (*known, new)
@@ -263,6 +277,12 @@ def power_of(elements: float, tensors: Iterable[tuple[float, int]], default: int
 
 def _operands(node: Node) -> Iterator[tuple[int, TensorSpec]]:
     return zip(node.reads, tensors_in(node.action.call.inputs), strict=False)
+
+
+def _repeats(spec: TensorSpec) -> int:
+    """How often an expanded view shows each element."""
+    dims = zip(spec.shape, layout.strides_of(spec), strict=True)
+    return math.prod(size for size, step in dims if not step)
 
 
 def _shared(first: Place, second: Place) -> float:

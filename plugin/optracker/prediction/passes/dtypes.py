@@ -265,12 +265,18 @@ class _Flow:
     def _cast_back(self, at: int, node: Node, owed: list[_PendingGradCast]) -> Node:
         """A gradient has the size of its input, and is cast after the kernel that made it."""
         writes, casts = list(node.writes), self._draft.after[at]
-        for place, gradient in enumerate(node.writes if node.action.call.name not in SUMS else ()):
+        # The gradient of one factor is made from the other.
+        copies = self._instead[node.forward_id]
+        factors = node.reads if node.action.call.name == "aten::bmm" else ()
+        makes_none = node.action.call.name in (*SUMS, "aten::reshape")
+        for place, gradient in enumerate(() if makes_none else node.writes):
             value = self._values[gradient]
             alike = [
                 each
                 for each in owed
-                if each.source.numel == value.elements and self._dtypes[gradient]
+                if each.source.numel == value.elements
+                and self._dtypes[gradient]
+                and copies.get(each.value) not in factors
             ]
             if alike:
                 own = (

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from optracker.costs.arguments import number
+from optracker.costs.attention import has_window
 from optracker.costs.work import Attention
 from optracker.prediction.graph import Action, Graph, Node
 from optracker.prediction.graph.sequence import LOOKUP, Sequence, Start
@@ -119,13 +120,16 @@ def _of_attention(graph: Graph, ratio: float) -> _Notes:
     elif any(map(is_sparse, actions)):
         note = "Each query of flex attention is taken to see as many keys as in the trace."
         yield note, min(if_square, 1.0)
+    elif any(s.backend == "flex" and s.keys == s.queries for s in shapes):
+        note = "Flex attention skipped no block in the trace, and is taken to skip none now."
+        yield note, math.log1p(share)
     elif any(shape.masked for shape in shapes):
         note = (
             "Attention has a mask, so its kernel computes all scores, also those outside a window "
             "or a document. It is taken to keep the mask at this length."
         )
         yield note, math.log1p(share / 2) if ratio < 1 and _may_have_window(graph) else 0.0
-    elif ratio > 1 and _may_have_window(graph) and all(s.keys >= s.queries for s in shapes):
+    elif ratio > 1 and shapes and _may_have_window(graph) and not any(map(has_window, shapes)):
         note = (
             "If this model has a sliding window, the traced samples were too short to show it. "
             "Beyond it, transformers gives SDPA a mask, which is slower, and flash-attn the "

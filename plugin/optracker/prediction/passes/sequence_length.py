@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 from functools import cache
+from operator import is_
 from statistics import fmean
 from typing import Any
 
 from optracker.costs import Work
-from optracker.costs.attention import attend, lengthened
+from optracker.costs.attention import SDPA, attend, lengthened
 from optracker.costs.work import Attention, Matmul, Rows
 from optracker.errors import OpTrackerError
 from optracker.prediction.feature import Feature, Rewrite
@@ -28,8 +29,8 @@ class SequenceLength(Feature):
 
     def recorded(self, trace: Trace) -> dict[str, Any]:
         """Where batches vary in length, their mean."""
-        steps = [(_lengths(_starts(trace)[id(s.operations)]), s.weight) for s in trace.records]
-        known = [(fmean(lengths.values()), weight or 1) for lengths, weight in steps if lengths]
+        steps = zip(map(_lengths, _starts(trace)), trace.records, strict=False)
+        known = [(fmean(lengths.values()), s.weight or 1) for lengths, s in steps if lengths]
         mean = sum(n * weight for n, weight in known) / (sum(weight for _, weight in known) or 1)
         return {self.name: round(mean) or None}
 
@@ -43,8 +44,7 @@ class SequenceLength(Feature):
         """It also cuts each sequence to one GPU's part, around which `context_parallel` builds."""
         length = step.options.sequence_length if step.changes(self.name) else None
         gpus = step.options.context_parallel
-        if (length or gpus > 1) and (starts := _starts(step.trace)[id(step.graph.operations)]):
-            step.apply(name_axes)
+        if (length or gpus > 1) and (starts := _starts_in(step.trace, step.graph)):
             step.apply(change_length, starts, length, gpus)
 
     def phrase(self, options: Options) -> str | None:
@@ -53,10 +53,21 @@ class SequenceLength(Feature):
 
 
 @computed_once
-def _starts(trace: Trace) -> dict[int, tuple[Start, ...]]:
-    """Of each step, by the identity of its operations, which its graphs share."""
-    steps = (*trace.records, *trace.validation)
-    return {id(s.operations): tuple(starts_of(s, trace.facts.batch_size)) for s in steps}
+def _starts(trace: Trace) -> list[tuple[Start, ...]]:
+    """Of each step. A loader that puts a whole batch into one row shares it between the samples."""
+    size = trace.facts.batch_size
+    found = [starts_of(step, size) for step in (*trace.records, *trace.validation)]
+    is_one_row = all(start.rows == 1 for starts in found[: len(trace.records)] for start in starts)
+    samples = (size or 1) if is_one_row else 1
+    return [tuple(s._replace(length=s.length / samples) for s in starts) for starts in found]
+
+
+def _starts_in(trace: Trace, graph: Graph) -> tuple[Start, ...]:
+    """A graph has the operations of its step, of which a fix may have changed a few."""
+    steps = zip((*trace.records, *trace.validation), _starts(trace), strict=True)
+    return next(
+        starts for step, starts in steps if any(map(is_, step.operations, graph.operations))
+    )
 
 
 def _lengths(starts: tuple[Start, ...]) -> dict[int | None, float]:
@@ -65,15 +76,35 @@ def _lengths(starts: tuple[Start, ...]) -> dict[int | None, float]:
 
 
 @computed_once
-def _followed(_: Graph) -> dict[tuple[Start, ...], Sequence]:
+def _followed(_: Graph) -> dict[tuple[Start, ...], tuple[Graph, Sequence]]:
     return {}
+
+
+def _follow(graph: Graph, starts: tuple[Start, ...]) -> tuple[Graph, Sequence]:
+    """The graph with its batch named, and its sequence. Attention decides where ids are square."""
+    sequence = Sequence(graph, starts)
+    attentions = [
+        at
+        for at, n in enumerate(graph.nodes)
+        if n.action.call.name == SDPA and n.stage == "forward"
+    ]
+    is_square = all(start.rows == start.length and start.dim == 1 for start in starts)
+    if is_square and attentions and not any(_growing(graph, sequence, at)[0] for at in attentions):
+        sequence = Sequence(graph, tuple(start._replace(dim=0) for start in starts))
+    for node, _ in sequence.tables:
+        if any(isinstance(work.shape, Matmul) for work in node.action.works):
+            raise OpTrackerError(
+                f"The weights of {place_of(graph, node)} are made for the traced length, so the "
+                "sequence cannot be resized or split. Trace a model that is built for the length."
+            )
+    return name_axes(graph, sequence.outermost()), sequence
 
 
 def change_length(graph: Graph, starts: tuple[Start, ...], length: int | None, gpus: int) -> Graph:
     """Each batch gets `length` tokens a sample, or keeps its own, and each of `gpus` has a part."""
-    if (sequence := _followed(graph).get(starts)) is None:
-        sequence = _followed(graph)[starts] = Sequence(graph, starts)
-    _check(graph, sequence)
+    if starts not in _followed(graph):
+        _followed(graph)[starts] = _follow(graph, starts)
+    graph, sequence = _followed(graph)[starts]
     draft, changed = Draft(graph), cache(_changed)
     ratios = {batch: (length or old) / old / gpus for batch, old in _lengths(starts).items()}
     mean_ratio = fmean(ratios.values())
@@ -97,21 +128,6 @@ def change_length(graph: Graph, starts: tuple[Start, ...], length: int | None, g
     for note, doubt in length_notes(graph, result, sequence, starts, length, mean_ratio):
         result = Draft(result).finish(note, doubt)
     return result
-
-
-def _check(graph: Graph, sequence: Sequence) -> None:
-    for node, _ in sequence.tables:
-        if any(isinstance(work.shape, Matmul) for work in node.action.works):
-            raise OpTrackerError(
-                f"The weights of {place_of(graph, node)} are made for the traced length, so the "
-                "sequence cannot be resized or split. Trace a model that is built for the length."
-            )
-    for node in graph.nodes:
-        if any(work.kind in ("recurrence", "rnn_cell") for work in node.action.works):
-            raise OpTrackerError(
-                f"{place_of(graph, node)} is recurrent, so the sequence cannot be resized or "
-                "split. Trace it at the length that you need."
-            )
 
 
 def _growing(graph: Graph, sequence: Sequence, at: int) -> tuple[bool, bool]:
@@ -141,8 +157,14 @@ def _changed(
             sizes = zip((shape.queries, shape.keys), growing, strict=True)
             queries, keys = (max(round(n * ratio), 1) if grows else n for n, grows in sizes)
             return attend(lengthened(shape, queries, keys), work.dtype)
+        if work.kind in ("recurrence", "rnn_cell"):  # a kernel for each position
+            return resized(work._replace(shape=None), ratio)._replace(
+                shape=shape, launches=work.launches * ratio
+            )
+        if isinstance(shape, Matmul) and len(product) < 3:  # inside an operator, such as an RNN
+            return resized(work, ratio, "k" if shape.k > max(shape.m, shape.n) else "m")
         if isinstance(shape, Matmul):
-            left, right, result = product if len(product) == 3 else (1, 0, 1)
+            left, right, result = product
             # A side is an axis of two of the three matrices, and a stack's of all three.
             sides, stacks = divmod(left + right + result, 2)
             work = resized(work, ratio**stacks)

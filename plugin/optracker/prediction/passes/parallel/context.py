@@ -56,10 +56,8 @@ class ContextParallel(Feature):
     def apply(self, step: Rewrite) -> None:
         if not step.changes(self.name):
             return
-        # accelerate, through which a job asks for it, replaces the mask by the causal flag.
-        drops_mask = self.name in (step.trace.facts.what_ifs or {})
         group = step.options.mesh.group("context")
-        step.apply(ring_attention, group, step.options.tensor_parallel, drops_mask)
+        step.apply(ring_attention, group, step.options.tensor_parallel)
         works = {work for action in step.graph.actions for work in action.works}
         if any(map(step.libraries.is_math_attention, works)):
             raise OpTrackerError(
@@ -74,7 +72,7 @@ class ContextParallel(Feature):
         )
 
 
-def ring_attention(graph: Graph, group: Group, tensor_gpus: int, drops_mask: bool) -> Graph:
+def ring_attention(graph: Graph, group: Group, tensor_gpus: int) -> Graph:
     """Tensor parallelism later divides the kernels by `tensor_gpus`, but not the collectives."""
     draft = Draft(graph)
     ring, split = _Ring(draft, group, tensor_gpus), set()
@@ -83,7 +81,7 @@ def ring_attention(graph: Graph, group: Group, tensor_gpus: int, drops_mask: boo
         if not node.action.works or not any("sequence" in value.axes for value in used):
             continue
         work, *_ = node.action.works
-        if cause := _refusal(node, used, drops_mask):
+        if cause := _refusal(node, used):
             raise OpTrackerError(
                 f"context_parallel cannot split {place_of(graph, node)}: {cause}. "
                 "tensor_parallel or checkpointing also make room for long sequences."
@@ -92,19 +90,20 @@ def ring_attention(graph: Graph, group: Group, tensor_gpus: int, drops_mask: boo
             if node.stage != "backward" and all("sequence" in each.axes for each in used[:2]):
                 split.add(node.forward_id)
             if node.forward_id in split:
-                shape = shape._replace(causal=shape.causal or shape.masked, masked=False)
                 (ring.backward if shape.backward else ring.forward)(at, shape, work.dtype)
     return draft.finish(doubt=0.05)
 
 
-def _refusal(node: Node, used: list[Value], drops_mask: bool) -> str | None:
+def _refusal(node: Node, used: list[Value]) -> str | None:
     name = node.action.call.name
     for work in node.action.works if node.stage == "forward" else ():
         if isinstance(work.shape, Attention):
             if name != SDPA:
                 return "its attention is not scaled_dot_product_attention"
-            if work.shape.masked and not drops_mask:
+            if work.shape.masked:
                 return "its attention has a mask, where only is_causal can be split"
+        elif work.kind == "recurrence":
+            return "it is recurrent"
         elif isinstance(work.shape, Convolution):
             return "it convolves along the sequence"
         elif work.is_product and any(value.axes.count("sequence") > 1 for value in used):
@@ -163,8 +162,8 @@ class _Ring:
             part = self._new(queries * (1 + 4 / size) + keys, dtype)
             nodes += self._piece(node, piece, shape, dtype, gathered, part)
             # Each gradient is added up. Those of the keys and values are also joined, to be sent.
-            is_half = piece and shape.causal
-            moved = (8 + size) * queries + (20 + size / 2 if is_half else 16 + size) * keys
+            for_keys = 20 + size / 2 if shape.causal else 16 + size
+            moved = (8 + size) * queries + (for_keys if piece else 24 + size) * keys
             adding = self._passing("context merge", queries + keys, moved / (queries + keys), 5)
             leaving, sent = self._new(keys, "float32"), self._new(keys, "float32")
             nodes.append(waiting(node, arriving))
