@@ -1,5 +1,6 @@
 """Pipelines against torch's schedules, the known bubble, and stages that are written by hand."""
 
+import pickle
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from functools import cache, partial
@@ -318,6 +319,13 @@ def test_torchs_receive_buffers_leave_the_fit_open_only_if_they_have_no_room():
     assert few.peak_memory_bytes == many.peak_memory_bytes
     assert "2.0 GiB" in "".join(few.notes)  # 64 messages each way
     assert (few.fits, many.fits) == (True, None)
+
+
+def test_a_pipelines_prediction_can_be_sent_to_another_process():
+    cut = piped(replace(traced(4)), 2)
+    peak_bytes, copy = cut.peak_memory_bytes, pickle.loads(pickle.dumps(cut))
+    assert sum(holder.size_bytes for holder in copy.memory.holders) == peak_bytes
+    assert copy.run_time_without_ms("host") == cut.run_time_without_ms("host")
 
 
 def test_what_cannot_be_cut_is_refused():

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from optracker.declarations import takes
@@ -151,6 +151,7 @@ class _Predictor:
         self._crowding = Crowding(workers * options.gpus_per_node, gpu)
         self._loading = alone.crowded(self._crowding.slowdown)
         self._steps: list[TimedStep] = []
+        self._fullest: dict[int, Memory] = {}
 
     def predict(self, anchor: bool, remarks: list[str]) -> Prediction:
         trace, gpu, options = self._trace, self._gpu, self._options
@@ -223,7 +224,6 @@ class _Predictor:
         tokens = list(map(tokens_per_batch, folded_graphs(trace)[: len(steps)]))
         samples = options.batch_size and options.batch_size * options.accumulation * options.ranks
         unmodelled = unmodelled_settings(trace, options)
-        count_memory = cache(partial(self._memory, kept))
         return Prediction(
             device=self._machine,
             options=options,
@@ -252,13 +252,13 @@ class _Predictor:
             anchored=anchored is not None,
             notes=tuple(remarks),
             may_need_less=tuple(filter(may_lower_memory, unmodelled)),
-            may_need_more=(*filter(may_raise_memory, unmodelled), *self._buffers(count_memory)),
+            may_need_more=(*filter(may_raise_memory, unmodelled), *self._buffers(kept)),
             run_time_without_ms=self._run_time_ms,
             kept=kept,
             timed_steps=steps,
             length=RunLength.of(trace.facts, None),
             _list_operations=partial(list_operations, steps, trace.listing),
-            _count_memory=count_memory,
+            _count_memory=partial(self._memory, kept),
             _time_validation=self._validation_batch_ms,
         )
 
@@ -362,18 +362,23 @@ class _Predictor:
             return None
         return measured_memory(facts.peak_allocated_bytes, steps[0].graph, gpu, gpus)
 
-    def _buffers(self, count_memory: Callable[[], Memory | None]) -> Iterator[str]:
+    def _buffers(self, kept: tuple[Kept, ...]) -> Iterator[str]:
         """Name a pipeline's receive buffers, if the GPU has no room for them."""
-        if isinstance(step := self._steps[0], PipelinedStep) and (memory := count_memory()):
+        if isinstance(step := self._steps[0], PipelinedStep):
             size_bytes = receive_buffer_bytes(step.pipeline, self._trace.facts)
-            if 0 <= self._gpu.memory_gib * 2**30 - memory.peak_bytes < size_bytes:
+            memory = self._memory(kept) if size_bytes else None
+            if memory and 0 <= self._gpu.memory_gib * 2**30 - memory.peak_bytes < size_bytes:
                 yield "the receive buffers of torch's pipelining"
 
     def _peak(self, number: int, step: TimedStep) -> Memory:
         if self._options.pipeline_parallel == 1:
             return peak_memory(step.graph, self._gpu, self._options.gpus)
-        cut = step.pipeline if isinstance(step, PipelinedStep) else self._pipeline(number)
-        return fullest_memory(cut.stages, cut.schedule, self._gpu, self._options.gpus)
+        if number not in self._fullest:
+            cut = step.pipeline if isinstance(step, PipelinedStep) else self._pipeline(number)
+            self._fullest[number] = fullest_memory(
+                cut.stages, cut.schedule, self._gpu, self._options.gpus
+            )
+        return self._fullest[number]
 
     def _peak_tflops(self, totals: Totals) -> float:
         """The peak of the precision asked for, unless most products run in a faster one."""

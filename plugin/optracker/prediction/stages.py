@@ -1,8 +1,8 @@
 """A step under pipeline parallelism: the graph of each stage, and the step that they make up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from optracker.prediction.mesh import Mesh
 from optracker.prediction.options import Options
 from optracker.prediction.passes.parallel.collectives import communicating
 from optracker.prediction.passes.parallel.cutting import cut, select
-from optracker.prediction.passes.parallel.parts import Parts, even_cut, parts_of
+from optracker.prediction.passes.parallel.parts import even_cut, parts_of
 from optracker.prediction.passes.parallel.stages import check_step, schedule_of
 from optracker.prediction.pipeline import rewrite_of, run_features
 from optracker.prediction.simulate.modelled import KernelTime, TimedStep, time_graph
@@ -60,8 +60,8 @@ def pipeline_of(trace: Trace, number: int, options: Options, libraries: Librarie
     run_features(step, after=_FOUND_AFTER, last=_CUT_AFTER)
     if number:
         blocks = pipeline_of(trace, 0, options, libraries).blocks
-    else:
-        blocks = _cuts(step.graph)(parts, schedule.stages, libraries)
+    elif not (blocks := _cuts(step.graph).get(key := (schedule.stages, libraries), [])):
+        blocks = _cuts(step.graph)[key] = even_cut(step.graph, parts, *key)
     stage_of = {block: stage for stage, own in enumerate(blocks) for block in own}
     ends = _pair(mesh, 0, schedule.ranks - 1)
     graphs: dict[object, Graph] = {}
@@ -81,8 +81,8 @@ def pipeline_of(trace: Trace, number: int, options: Options, libraries: Librarie
 
 
 @computed_once
-def _cuts(graph: Graph) -> Callable[[Parts, int, Libraries], list[tuple[str, ...]]]:
-    return cache(partial(even_cut, graph))
+def _cuts(_: Graph) -> dict[tuple[int, Libraries], list[tuple[str, ...]]]:
+    return {}
 
 
 def _pair(mesh: Mesh, first: int, second: int) -> Group:

@@ -1,7 +1,7 @@
 """One GPU's peak memory: the values that are alive at once, and allowances for the rest."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -60,15 +60,16 @@ def context_bytes(device: Device) -> int:
 
 
 def peak_memory(graph: Graph, device: Device, gpus: int) -> Memory:
-    return memory_at(_peak(graph), graph, partial(lives_of, graph), device, gpus)
+    return memory_at(_peak(graph), graph, None, device, gpus)
 
 
 def memory_at(
-    peak: Peak, graph: Graph, lives: Callable[[], list[Life]], device: Device, gpus: int
+    peak: Peak, graph: Graph, lives: list[Life] | None, device: Device, gpus: int
 ) -> Memory:
+    """`lives` are the graph's own if they are None."""
     memory = _with_allowances(peak, WORKSPACE_BYTES, device, gpus)
-    memory.list_holders = lambda: _holders(graph, lives())
-    memory.list_moments = lambda: _course(graph, lives())
+    memory.list_holders = partial(_holders, graph, lives)
+    memory.list_moments = partial(_course, graph, lives)
     return memory
 
 
@@ -120,7 +121,8 @@ def bytes_alive(graph: Graph, lives: list[Life], node: int, copy: int) -> Iterat
         yield made_bytes * (ended[first] + (first == node >= 0)) - freed_bytes * ended[last]
 
 
-def _holders(graph: Graph, lives: list[Life]) -> list[Holder]:
+def _holders(graph: Graph, lives: list[Life] | None) -> list[Holder]:
+    lives = lives or lives_of(graph)
     return holders_among(graph, lives, bytes_alive(graph, lives, *highest(graph, lives)[1:]))
 
 
@@ -134,8 +136,9 @@ def holders_among(graph: Graph, lives: list[Life], sizes: Iterable[float]) -> li
     return holders_of(graph, alive)
 
 
-def _course(graph: Graph, lives: list[Life]) -> list[Moment]:
+def _course(graph: Graph, lives: list[Life] | None) -> list[Moment]:
     """Each of the step's equal stretches is shown by its highest moment."""
+    lives = lives or lives_of(graph)
     peak = highest(graph, lives)[1:]
     made, freed = ([Counter[str]() for _ in range(len(graph.nodes) + 2)] for _ in range(2))
     for value, first, made_bytes, last, freed_bytes, _ in lives:

@@ -1,7 +1,8 @@
 """The memory of a pipeline's fullest rank, which holds the micro-batches that are in flight."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from optracker.devices import Device
@@ -63,24 +64,31 @@ def fullest_memory(
     lives = [*_profile(graph).lives, *_more_batches(graph, count, schedule.batches)]
     for other, its_count in others:
         lives += _beside(other.graph, its_count, end, len(graph.nodes))
-    memory = plain.memory_at(plain.peak_of(graph, lives), graph, lambda: lives, device, gpus)
-    list_holders, list_moments = memory.list_holders, memory.list_moments
-
-    def holders() -> list[Holder]:
-        found = [_named_holder(each, own.names) for each in list_holders()]
-        is_flying = 0 <= plain.highest(graph, lives)[1] <= end
-        for other, its_count in others:
-            its_lives, resting, flying, *_ = _profile(other.graph)
-            sizes = (a + b * its_count * is_flying for a, b in zip(resting, flying, strict=True))
-            held = plain.holders_among(other.graph, its_lives, sizes)
-            found += (_named_holder(each, other.names) for each in held)
-        return found
-
-    def moments_of_rank() -> list[Moment]:
-        return [m._replace(module=m.module and _named(m.module, own.names)) for m in list_moments()]
-
-    memory.list_holders, memory.list_moments, memory.rank = holders, moments_of_rank, rank
+    memory = plain.memory_at(plain.peak_of(graph, lives), graph, lives, device, gpus)
+    memory.list_holders = partial(_holders, own, lives, others)
+    memory.list_moments, memory.rank = partial(_moments, memory.list_moments, own.names), rank
     return memory
+
+
+def _holders(own: Stage, lives: list[plain.Life], others: list[tuple[Stage, int]]) -> list[Holder]:
+    """`others` are the rank's other stages, each with its micro-batches in flight."""
+    _, node, copy = plain.highest(own.graph, lives)
+    held = [(own, lives, plain.bytes_alive(own.graph, lives, node, copy))]
+    for other, count in others:
+        its_lives, resting, flying, *_ = _profile(other.graph)
+        times = count if node <= _end_of_flight(own.graph) else 0
+        held.append(
+            (other, its_lives, iter([a + b * times for a, b in zip(resting, flying, strict=True)]))
+        )
+    return [
+        _named_holder(holder, stage.names)
+        for stage, its_lives, sizes in held
+        for holder in plain.holders_among(stage.graph, its_lives, sizes)
+    ]
+
+
+def _moments(course: Callable[[], list[Moment]], names: Mapping[str, str]) -> list[Moment]:
+    return [each._replace(module=each.module and _named(each.module, names)) for each in course()]
 
 
 @computed_once
