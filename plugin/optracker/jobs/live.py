@@ -82,6 +82,7 @@ def of_layouts(layouts: Iterable[Any]) -> JobSpec:
                 spec |= mesh.from_mesh(each.shape, each.mesh_dim_names)
         elif stages := list(filter(None, vars(each).get("_stages") or [vars(each).get("_stage")])):
             spec |= mesh.from_pipeline(each, stages[0].group_size, len(stages))
+            spec |= JobSpec(arguments={"n_microbatches": each._n_microbatches})
     return spec
 
 

@@ -166,7 +166,7 @@ class TorchHooksSource:
             SimpleNamespace(
                 num_workers=each._num_workers,
                 prefetch_factor=getattr(each, "_prefetch_factor", 0),
-                batch_sampler=each._index_sampler,
+                batch_sampler=self._as_the_model_sees(each._index_sampler),
                 # Without a GPU an iterator never pins, whatever its loader was asked for.
                 pin_memory=each._pin_memory if torch.cuda.is_available() else None,
             )
@@ -177,6 +177,11 @@ class TorchHooksSource:
             reference = weakref.ref(iterator)  # a cycle would keep its workers alive
             iterator._next_data = lambda reference=reference: self._fetch(follower, reference())
             self._removals.callback(_untap, reference)
+
+    def _as_the_model_sees(self, sampler: Any) -> Any:
+        """A pipeline's schedule cuts each batch into micro-batches."""
+        parts, size = self._spec.arguments.get("n_microbatches"), getattr(sampler, "batch_size", 0)
+        return SimpleNamespace(batch_size=size // parts) if parts and size else sampler
 
     def _fetch(self, follower: LiveFollower, iterator: Any) -> Any:
         if self._evaluated is not None or os.getpid() != self._process_id:
