@@ -44,7 +44,7 @@ OWN_LOOP = """
 PATCHED = "apply_liger_kernel_to_llama(); model = LlamaForCausalLM(config)"
 SWITCHED = (
     "model = AutoLigerKernelForCausalLM.from_pretrained("
-    "'llama', rope=False, rms_norm=False, swiglu=False)"
+    "'llama', rope=False, rms_norm=False, swiglu=False).train()"
 )
 FUSED_LOSS = (
     "LigerFusedLinearCrossEntropyLoss()("
@@ -70,6 +70,30 @@ def test_liger_needs_no_package(script, fused):
     assert (trace.facts.unmodelled_settings is None) == bool(fused)
     assert len(calls(trace, "aten::cross_entropy_loss")) == 1
     assert "liger_kernel" not in sys.modules or sys.modules["liger_kernel"].__file__
+
+
+@pytest.mark.trainers
+def test_under_trl_liger_leaves_the_loss_to_trls_own_chunks():
+    script = """
+        import datasets, tokenizers, transformers, trl
+
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+        trl.SFTTrainer(
+            LlamaForCausalLM(config),
+            trl.SFTConfig("unused", use_liger_kernel=True),
+            train_dataset=datasets.Dataset.from_list([{"input_ids": list(range(24))}] * 64),
+            processing_class=transformers.PreTrainedTokenizerFast(
+                tokenizer_object=words, eos_token="end"
+            ),
+        ).train()
+    """
+    trace = traced(LLAMA, script)
+
+    assert (trace.facts.what_ifs, trace.facts.unmodelled_settings) == (
+        {"fused_kernels": True},
+        None,
+    )
+    assert not calls(trace, "aten::cross_entropy_loss")
 
 
 def test_the_launchers_context_parallelism_offload_and_fp8(monkeypatch):
@@ -136,6 +160,7 @@ WITH_CONTEXT = (
             "",
         ),
         ("(8,)", WITH_CONTEXT.format("mesh"), {"context_parallel": 8}, ""),
+        ("(8,), mesh_dim_names=('tp',)", WITH_CONTEXT.format("mesh"), {"context_parallel": 8}, ""),
         (
             "(2, 4), mesh_dim_names=('dp', 'ep')",
             "model(x).sum().backward()",
@@ -149,7 +174,7 @@ WITH_CONTEXT = (
             "own all-to-alls",
         ),
     ],
-    ids=["named axis", "unnamed mesh", "axis in own code", "own all-to-all"],
+    ids=["named axis", "unnamed mesh", "misnamed axis", "axis in own code", "own all-to-all"],
 )
 def test_meshes(mesh, step, what_ifs, named):
     setup = f"mesh = init_device_mesh('cuda', {mesh})"

@@ -20,9 +20,11 @@ from optracker.jobs.fp8 import from_transformer_engine
 from optracker.jobs.fsdp import from_fsdp1
 from optracker.jobs.liger import from_liger
 from optracker.jobs.lightning import from_strategy
+from optracker.jobs.live import of_layouts
 from optracker.jobs.mesh import from_mesh
 from optracker.jobs.spec import OFFLOAD
 from optracker.jobs.transformers import from_training_arguments
+from optracker.loops.discovery import discover
 from optracker.prediction.unmodelled import may_raise_memory
 from optracker.report import logged
 from optracker.settings import Settings
@@ -188,3 +190,26 @@ def test_predictions_follow_the_job_unless_the_settings_say_otherwise():
     assert predicted() == ["16", "2", "fsdp", "4", 1000]
     assert predicted(gpus=4, strategy="ddp") == ["4", "1", "ddp", "4", 4000]
     assert predicted(batch_size=8, accumulation=5) == ["16", "2", "fsdp", "8", 100]
+
+
+def test_a_live_runs_mesh_and_schedule_are_found():
+    from torch.distributed import device_mesh, pipelining
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    try:
+        mesh = device_mesh.init_device_mesh("cpu", (2, 4), mesh_dim_names=("stages", "cp"))
+        model = torch.nn.Linear(2, 2)
+        stages = [
+            pipelining.PipelineStage(model, at, 4, "cpu", group=mesh.get_group("stages"))
+            for at in (0, 2)
+        ]
+        schedule = pipelining.ScheduleInterleaved1F1B(stages, 4)
+        found = discover([torch.optim.SGD(model.parameters())]).layouts
+        spec = of_layouts(each for each in found if each is mesh or each is schedule)
+    finally:
+        torch.distributed.destroy_process_group()
+
+    facts = spec.facts(is_dry=False)
+    assert facts["traced_what_ifs"] == {"context_parallel": 4, "pipeline_parallel": 2}
+    assert (facts["what_ifs"], facts["stages_per_rank"], spec.gpus_per_rank) == (None, 2, 8)

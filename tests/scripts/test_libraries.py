@@ -90,7 +90,7 @@ def test_qlora(llama):
     )
 
     dtypes = {p.name.split(".")[-2]: p.dtype for p in trace.parameters}
-    assert trace.facts.what_ifs == {"quantize": "nf4", "optimizer": "8bit"}
+    assert trace.facts.what_ifs == {"quantize": "nf4", "optimizer": "paged_8bit"}
     assert (dtypes["up_proj"], dtypes["lm_head"]) == ("bfloat16", "float32")
     assert sum(p.trainable for p in trace.parameters) == 2 * 2
     assert any(op.recomputed for op in trace.operations)

@@ -52,7 +52,7 @@ def missing_kernels(steps: Sequence[Step]) -> Iterator[str]:
 
 def parallel_by_hand(steps: Sequence[Step], dry: DryState) -> Iterator[str]:
     """Name the parallelism that the script's own code carries out. Its trace may be a part."""
-    unfollowed = [name for name in dry.axes if name not in dry.followed_axes]
+    unfollowed = sorted(dry.axes.keys() - dry.followed_axes - {"tensor_parallel"})
     for name in unfollowed:
         yield f"the script's own {named(name, dry.axes[name])} (traced with 1 on that axis)"
     if not unfollowed and dry.world_size > 1 and _has_call(steps, _EXCHANGE):

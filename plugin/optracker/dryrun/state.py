@@ -40,7 +40,7 @@ class DryState:
         stage: Whether `on_fit` is for the Trainer's "train" or its "predict".
         spec: What the job has asked for so far.
         fsdp2_units: The arguments of its calls of `fully_shard`.
-        axes: The true sizes of its meshes' context, expert and pipeline axes, by their what-ifs.
+        axes: The true sizes of the axes of its meshes that it sees as 1, by their what-ifs.
         followed_axes: The what-ifs whose axes it has handed to torch, and not to code of its own.
         micro_batches: Into how many a pipeline's schedule cuts each batch of the loader.
         liger: The switches with which it has had Liger patch its model.

@@ -23,6 +23,8 @@ def device_mesh(dry: DryState, shape: Sequence[int], names: Sequence[str] | None
     spec = from_mesh(shape, names)
     dry.spec |= spec
     dry.axes |= spec.what_ifs
+    if spec.tensor_parallel:
+        dry.axes["tensor_parallel"] = spec.tensor_parallel
     distributed.init_process_group(world_size=dry.spec.world_size or math.prod(shape))
     axes = zip_longest(shape, names or (), fillvalue="")
     sizes = [1 if what_if_of(str(name)) else int(size) for size, name in axes]
@@ -48,7 +50,8 @@ def _use(dry: DryState, what_if: str, mesh: Any) -> None:
     if named != what_if and named in dry.axes.keys() - dry.followed_axes:
         gpus *= dry.axes.pop(named)
         others = {name: value for name, value in dry.spec.what_ifs.items() if name != named}
-        dry.spec = replace(dry.spec, what_ifs=others)
+        tensor = None if named == "tensor_parallel" else dry.spec.tensor_parallel
+        dry.spec = replace(dry.spec, what_ifs=others, tensor_parallel=tensor)
     dry.spec |= parallel(what_if, gpus)
     dry.followed_axes.add(what_if)
 
