@@ -97,12 +97,12 @@ def _accelerate(accelerate: Any, patches: Patches, dry: DryState) -> None:
                 dry.spec |= JobSpec(arguments={"takes_stage": not (self.hf_ds_config or file)})
             original(self)
 
-    if hasattr(accelerate, "ParallelismConfig"):
+    def after_launch(original: Any, self: Any) -> None:
+        launch(dry)
+        original(self)
 
-        @patches.wrap(accelerate.ParallelismConfig, "__post_init__")
-        def _(original: Any, self: Any) -> None:
-            launch(dry)
-            original(self)
+    if hasattr(accelerate, "ParallelismConfig"):
+        patches.wrap(accelerate.ParallelismConfig, "__post_init__")(after_launch)
 
     @patches.wrap(accelerator_class, "__init__")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:

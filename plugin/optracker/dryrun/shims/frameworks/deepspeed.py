@@ -89,6 +89,7 @@ class PipelineEngineStandIn(EngineStandIn):
 
     stage_id = 0
     data_iterator: Any = None
+    module: Any
 
     def train_batch(self, data_iter: Any = None) -> torch.Tensor:
         self.module.train()
@@ -97,7 +98,7 @@ class PipelineEngineStandIn(EngineStandIn):
             self.step()
         return loss.detach()
 
-    def eval_batch(self, data_iter: Any, **_: Any) -> torch.Tensor:
+    def eval_batch(self, data_iter: Any, **_: Any) -> Any:
         self.module.eval()
         with torch.no_grad():
             return self._loss(data_iter)
