@@ -82,10 +82,10 @@ class Mixture(nn.Module):
 
 
 @cache
-def mixture(style="grouped", experts=8, depth=2, tokens=TOKENS, checkpointed=False, even=True):
+def mixture(style="grouped", experts=8, depth=2, checkpointed=False, even=True):
     """Its trace, in bf16."""
     trace = dry_run(
         lambda: Lit(Mixture(style, experts, depth, checkpointed).bfloat16(), lambda n, x: n(x)),
-        lambda: torch.empty(tokens, WIDTH, dtype=torch.bfloat16),
+        lambda: torch.empty(TOKENS, WIDTH, dtype=torch.bfloat16),
     )
     return replace(trace, facts=replace(trace.facts, balanced_routing=even))

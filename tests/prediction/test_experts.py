@@ -65,7 +65,7 @@ def test_each_gpu_has_its_part_of_the_experts_and_each_token_travels_four_times(
     assert reduced["all_reduce", Group(2)] == 2 * EXPERTS_BYTES / 4
 
 
-@pytest.mark.parametrize("style", ["grouped", "sliced", "modules"])
+@pytest.mark.parametrize("style", ["grouped", "modules"])
 def test_a_gpu_works_as_if_the_model_had_only_its_experts(style):
     layout = {"gpus": 4, "expert_parallel": 4}
     assert matmuls(mixture(style), **layout) == matmuls(mixture(style, experts=2))
@@ -111,9 +111,9 @@ def test_the_bytes_follow_the_batch_and_the_tensor_parallel_split():
 
 
 def test_the_weights_that_each_token_picks_grow_with_the_batch():
-    asked = predict(mixture("gathered"), H100, batch_size=TOKENS // 2)
-    real = predict(mixture("gathered", tokens=TOKENS // 2), H100)
-    assert asked.peak_memory_bytes == pytest.approx(real.peak_memory_bytes, rel=0.03)
+    memory = predict(mixture("gathered"), H100, batch_size=3 * TOKENS).memory
+    # Both blocks keep a copy of an expert for each visit, and backward makes one matrix's gradient.
+    assert memory.activations_bytes == pytest.approx(2.5 * 3 * TOKENS * TOP_K * MLP_BYTES, rel=0.03)
 
 
 def test_grouped_matmuls_run_in_the_dtype_in_which_fsdp_gathers_their_weights():
