@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from optracker.analysis import units
 from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.errors import OpTrackerError
-from optracker.prediction import predict
 from optracker.prediction.fix import Fix
 from optracker.prediction.passes.offload.feature import library_of
+from optracker.prediction.predictor import predict_fixed
 
 
 @finding
@@ -22,8 +22,9 @@ def needless_offload(job: Job) -> Iterator[Lead]:
             cures["none"] = "Remove offload_optimizer and offload_param from DeepSpeed's config."
             cures["optimizer"] = "Remove offload_param from DeepSpeed's config."
     for value, cure in cures.items():
+        fix = Fix({"offload": value})
         try:
-            without = predict(job.trace, step.device, **job.what_if | {"offload": value})
+            without = predict_fixed(job.trace, step.device, fix, step.anchored, job.what_if)
         except OpTrackerError:  # A step that offloaded on a GPU does not tell.
             return
         if without.over(step.length).fits and not without.tight:
@@ -32,5 +33,5 @@ def needless_offload(job: Job) -> Iterator[Lead]:
                 f"Offload adds {units.figure(step.exposed_offload_ms, 2)} ms to the step, and "
                 f"without {what} the job fits in {units.gib(without.peak_memory_bytes or 0)} GiB."
             )
-            yield Lead("needless_offload", cause, cure, Fix({"offload": value}))
+            yield Lead("needless_offload", cause, cure, fix)
             return
