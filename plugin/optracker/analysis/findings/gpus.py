@@ -29,7 +29,7 @@ _CURES = {
 @finding
 def exposed_communication(job: Job) -> Iterator[Lead]:
     step, options = job.step, job.step.options
-    if options.ranks < 2 or step.exposed_communication_ms < _NOTABLE_SHARE * step.fed_step_ms:
+    if options.replicas < 2 or step.exposed_communication_ms < _NOTABLE_SHARE * step.fed_step_ms:
         return
     cause = f"Collectives add {units.figure(step.exposed_communication_ms, 2)} ms to the step."
 

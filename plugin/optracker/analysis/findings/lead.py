@@ -13,6 +13,7 @@ from optracker.prediction import Prediction
 from optracker.prediction.fix import Fix
 from optracker.prediction.graph import Graph
 from optracker.prediction.pipeline import graph_after
+from optracker.prediction.predictor import predict_fixed
 from optracker.prediction.simulate.modelled import KernelTime, TimedStep
 from optracker.trace import Operation, RunFacts, Trace
 
@@ -52,6 +53,11 @@ class Job:
         """That step as a `Pass` with this `after` gets it."""
         step = self.step
         return graph_after(self.trace, self._typical[0], step.options, step.device, what_if)
+
+    def step_with(self, **what_ifs: Any) -> Prediction:
+        step = self.step
+        changed = predict_fixed(self.trace, step.device, Fix(what_ifs), step.anchored, self.what_if)
+        return changed.over(step.length)
 
     def line_with(self, pattern: re.Pattern[str]) -> str | None:
         """The first line that matches in the user's own files, for what no operator shows."""
