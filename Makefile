@@ -28,7 +28,7 @@ test-vision: $(VENV)/vision
 	PYTHONPATH=$(abspath $<):tests $(BIN)/pytest -p torchvision_beside_cpu -m vision
 
 test-trainers: $(VENV)/trainers
-	PYTHONPATH=$(abspath $<) $(BIN)/pytest -m trainers tests/edits
+	PYTHONPATH=$(abspath $<) $(BIN)/pytest -m trainers tests/edits tests/jobs/test_dry_what_ifs.py tests/prediction/test_offload.py
 
 test-all: test test-slow test-vision test-trainers
 

@@ -234,7 +234,8 @@ def test_a_pipeline_that_is_cut_by_hand_is_named_and_not_cut_again():
     assert facts.what_ifs == {"accumulation": 8}
     assert facts.traced_what_ifs == {"pipeline_parallel": 4}
     assert resolve_options(trace, pipeline_parallel=4).pipeline_parallel == 1
-    assert predict(trace, "H100").fits is None
+    step = predict(trace, "H100")
+    assert (step.fits, step.options.ranks, step.samples_per_step) == (None, 2, 2 * 16)
     with pytest.raises(OpTrackerError, match="this one ran with pipeline_parallel=4"):
         predict(trace, "H100", pipeline_parallel=2)
 

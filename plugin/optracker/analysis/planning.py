@@ -226,6 +226,7 @@ def _counts(
         counts = {named.gpus}
     whole = {**given, "context_parallel": 1}  # the experts may be shared within a sequence
     sharing = math.lcm(gpus_per_rank(given), gpus_per_rank(whole) * given.get("expert_parallel", 1))
+    sharing *= gpus_per_rank(trace.facts.traced_what_ifs or {})
     paid = {
         rented.gpus if (rented := rent(device, count, cloud=settings.cloud)) else count
         for count in counts

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from optracker.analysis.planning import at_largest_batches, search
-from optracker.analysis.savings import best_saving
+from optracker.analysis.savings import best_saving, other_framework
 from optracker.capture.loading import load_trace
 from optracker.cli import flags
 from optracker.errors import OpTrackerError
@@ -71,16 +71,19 @@ def run(args: argparse.Namespace) -> int:
     if not wants_largest_batch:
         progress, shows_beaten = partial(_with_progress, "Planning"), bool(args.json or args.top)
         plan = search(trace, settings, lists, progress=progress, refine_beaten=shows_beaten)
-        saving = best_saving(plan, partial(_with_progress, "Trying less precision"))
+        savings = (
+            best_saving(plan, partial(_with_progress, "Trying less precision")),
+            other_framework(plan, lists, partial(_with_progress, "Trying other layouts")),
+        )
     else:
         plan = at_largest_batches(trace, settings, lists, partial(_with_progress, "Planning"))
-        saving = None
+        savings = None, None
     if args.json:
-        terminal.show(plan_json(plan, saving))
+        terminal.show(plan_json(plan, savings))
     elif wants_largest_batch:
         terminal.show(plan_table(plan, args.top or _ROWS, batches=True))
     else:
-        terminal.show(plan_summary(plan, saving, args.top))
+        terminal.show(plan_summary(plan, savings, args.top))
     if plan.allowed:
         return 0
     print("", *text.wrapped(f"optracker: {plan.recommendation}"), sep="\n", file=sys.stderr)

@@ -18,6 +18,8 @@ class Options(WhatIfs):
     Attributes:
         attention: None is torch's own choice.
         torch_version: None is the newest.
+        traced_parts, traced_context: Between how many GPUs the traced run itself divided the model,
+            and each sequence. The trace is then one GPU's part.
         asked: The names of the what-ifs that the user or the job set.
         passes: Those of a fix that is being priced.
     """
@@ -37,6 +39,8 @@ class Options(WhatIfs):
     context_parallel: int = 1
     expert_parallel: int = 1
     pipeline_parallel: int = 1
+    traced_parts: int = 1
+    traced_context: int = 1
     matmul_tf32: bool = False
     cudnn_tf32: bool = True
     passes: tuple[Pass, ...] = ()
@@ -51,12 +55,13 @@ class Options(WhatIfs):
     @property
     def ranks(self) -> int:
         """The number of data-parallel ranks, each of which runs a batch."""
-        return self.replicas // self.context_parallel
+        return max(self.replicas // (self.context_parallel * self.traced_context), 1)
 
     @property
     def replicas(self) -> int:
         """The GPUs that run the same part of the model, and so must sum its gradients."""
-        return self.gpus // (self.tensor_parallel * self.pipeline_parallel)
+        parts = self.tensor_parallel * self.pipeline_parallel * self.traced_parts
+        return max(self.gpus // parts, 1)
 
     @property
     def gpus_per_node(self) -> int:

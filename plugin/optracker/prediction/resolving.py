@@ -80,7 +80,13 @@ def job_layout(facts: RunFacts, given: Mapping[str, Any]) -> dict[str, Any]:
 def recorded_options(trace: Trace) -> Options:
     """What the recorded operations show, on one GPU."""
     shown = (feature.recorded(trace) for feature in FEATURES.values())
-    return Options(**{name: value for fields in shown for name, value in fields.items()})
+    traced = trace.facts.traced_what_ifs or {}
+    context = int(traced.get("context_parallel", 1))
+    return Options(
+        **{name: value for fields in shown for name, value in fields.items()},
+        traced_parts=gpus_per_rank(traced) // context,
+        traced_context=context,
+    )
 
 
 def _check_trace(trace: Trace, options: Options) -> None:

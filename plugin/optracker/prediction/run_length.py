@@ -44,7 +44,7 @@ class Batching(NamedTuple):
     @classmethod
     def of_job(cls, facts: RunFacts) -> "Batching":
         """The batching of the real job, of which a dry run traces only a part."""
-        asked = facts.what_ifs or {}
+        asked = {**(facts.what_ifs or {}), **(facts.traced_what_ifs or {})}
         return cls(
             int(asked.get("batch_size") or facts.batch_size or 1),
             int(asked.get("accumulation") or facts.accumulation or 1),

@@ -18,8 +18,11 @@ _NEAREST_ROWS = 8
 _LEFT = ("GPUs", "instances", "precision", "fits")
 _INDENT = "   "
 
+Savings = tuple[Saving | None, Saving | None]
+"""What other arithmetic would save, and what another framework would."""
 
-def plan_summary(plan: Plan, saving: Saving | None = None, top: int | None = None) -> str:
+
+def plan_summary(plan: Plan, savings: Savings = (None, None), top: int | None = None) -> str:
     """The shortlist or the `top` rows, and the code for the first."""
     if top is not None or not plan.allowed:
         table = _ranked(plan, top or _NEAREST_ROWS, batches=False)
@@ -27,12 +30,13 @@ def plan_summary(plan: Plan, saving: Saving | None = None, top: int | None = Non
         table = _shortlist(plan)
     baseline = text.wrapped(against_baseline(plan))
     fixed = [line for sentence in plan.fixed for line in text.wrapped(sentence)]
+    fixed += [line for saving in savings for line in text.wrapped(str(saving or ""))]
     if (best := plan.best) is None:
         return terminal.paragraphs(*table, [*baseline, *fixed], _notes(plan, plan.estimates[0]))
     return terminal.paragraphs(
         *table,
         [*text.wrapped(plan.recommendation), *baseline],
-        [*fixed, *text.wrapped(str(saving or ""))],
+        fixed,
         text.wrapped(f"To run on {prices.quote(best)}"),
         map(text.plain, best.code.splitlines()),
         _notes(plan, best),
@@ -48,7 +52,8 @@ def plan_table(plan: Plan, top: int, *, batches: bool = False) -> str:
     )
 
 
-def plan_json(plan: Plan, saving: Saving | None = None) -> str:
+def plan_json(plan: Plan, savings: Savings = (None, None)) -> str:
+    saving, ported = savings
     options = [
         _row_json(row)
         | {"excluded": plan.goal.objection(row), "shortlisted": row in plan.shortlist}
@@ -63,6 +68,7 @@ def plan_json(plan: Plan, saving: Saving | None = None) -> str:
         "options": options,
         "unsupported": list(plan.unsupported),
         "saving": saving and _row_json(saving.row),
+        "other_framework": ported and _row_json(ported.row),
     }
     return json.dumps(document, indent=2)
 

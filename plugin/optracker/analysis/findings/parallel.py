@@ -18,7 +18,7 @@ _NOTABLE_SHARE = 0.03
 def long_sequence(job: Job) -> Iterator[Lead]:
     """One sample is too much for a GPU, so that no smaller batch helps."""
     step, options = job.step, job.step.options
-    if not step.peak_overflows or options.batch_size != 1 or job.keeps_batch or not step.memory:
+    if not step.gpu_overflows or options.batch_size != 1 or job.keeps_batch or not step.memory:
         return
     for parts in (n for n in (2, 4, 8) if options.ranks % n == 0):
         split = {

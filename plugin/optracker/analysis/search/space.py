@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -186,11 +185,10 @@ class Space:
         return {recipe: self._obstacles(recipe, base, choice.device) for recipe in found}
 
     def _obstacles(self, recipe: Recipe, base: Options, device: Device) -> int:
-        """What stands in the way in this framework says nothing of another. Offload needs shards."""
+        """A ported job has none of this framework's obstacles, but DDP never has offload."""
         if any(getattr(recipe, name) == value for name, value in self._ported):
-            return int(
-                recipe.offload != "none" and not replace(base, **recipe._asdict()).is_sharded
-            )
+            is_whole = recipe.strategy == "ddp" and recipe.replicas(base.gpus) > 1
+            return int(is_whole and recipe.offload != "none")
         return len(obstacles(self._trace, recipe, base, device))
 
     def _base(self, choice: Choice) -> Options:

@@ -163,7 +163,8 @@ def recorded_shards(trace: Trace) -> int:
         return 1
     if facts.strategy in ZERO_STAGES:
         replicas = (facts.nodes or 1) if facts.strategy == "hsdp" else 1
-        return max((facts.world_size or 1) // replicas, 1)
+        parts = gpus_per_rank({**(facts.traced_what_ifs or {}), "context_parallel": 1})
+        return max((facts.world_size or 1) // (replicas * parts), 1)
     # A plain loop does not say, but FSDP2's parameters have their whole shapes.
     held_bytes = sum(storage.size_bytes for storage in step.storages if storage.role == "parameter")
     if not held_bytes or not any(name.startswith("FSDP::") for name, *_ in step.ranges):
