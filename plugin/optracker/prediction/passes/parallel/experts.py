@@ -189,7 +189,8 @@ class _Divider:
             )
         sent = _sum([values[source] for source in dict.fromkeys(sources)])
         returned = _sum([self._result(turn[-1]) for turn in turns])
-        self._exchange(layer, sent, returned)
+        # They go back in the dtype in which they came, also after an adapter that works in fp32.
+        self._exchange(layer, sent, returned.in_dtype(sent.dtype) if sent.dtype else returned)
 
     def _exchange(self, layer: Layer, sent: Value, returned: Value) -> None:
         """Put the all-to-alls around each run of the layer's products."""
