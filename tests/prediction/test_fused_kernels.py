@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from dry_models import Lit
-from optracker import OpTrackerError, diagnose, dry_run, predict
+from optracker import OperationTracker, OpTrackerError, diagnose, dry_run, predict
 from optracker.prediction import pipeline
 from optracker.prediction.passes.fused.loss import chunks_of
 from optracker.prediction.simulate.memory import WORKSPACE_BYTES
@@ -154,6 +154,29 @@ def test_logits_that_a_metric_reads_stay_with_a_note():
     step = predict(trace, "H100", fused_kernels="loss")
     assert step.run_time_ms == predict(trace, "H100").run_time_ms
     assert any("also used by argmax at test_fused_kernels.py" in note for note in step.notes)
+
+
+@pytest.mark.parametrize(
+    ("framework", "loss", "has_logits"),
+    [
+        ("lightning", functional.cross_entropy, True),
+        ("transformers", functional.cross_entropy, False),
+        ("transformers", with_accuracy, True),
+    ],
+)
+def test_only_the_trainer_validates_without_logits(framework, loss, has_logits):
+    model, x = Head(loss), torch.randn(TOKENS, WIDTH)
+    tracker = OperationTracker(model)
+    with tracker.track(), torch.no_grad():
+        model(x)
+    trace = with_head(loss)
+    facts = replace(trace.facts, framework=framework)
+    trace = replace(trace, facts=facts, validation=tracker.get_tracked_trace().records)
+    step = predict(trace, "H100", fused_kernels="loss")
+    graph = pipeline.graph_after(trace, 1, step.options, step.device, "fused_kernels")
+    made = {graph.values[value].elements for node in graph.nodes for value in node.writes}
+    assert (TOKENS * CLASSES in made) == has_logits
+    assert any("Validation" in note for note in step.notes) == (framework == "lightning")
 
 
 def by_halves(x, cos, sin):

@@ -132,9 +132,9 @@ class Flow:
                     surplus.append(at)
                 totals.update(node.writes + node.updates)
         for value in self.inputs(own):  # A kernel reads a gradient in any dtype.
-            at = self.maker(value)
-            if at and value not in known and self.name(at) == AUTOCAST and self._ends_in(at, own):
-                own.append(at)
+            cast = self.maker(value)
+            if cast and self.name(cast) == AUTOCAST and self.nodes[cast].stage == "backward":
+                own += [cast] if set(self.users[value]) <= set(own) else []
         inside = {*own, *surplus}
         results = [
             value
@@ -144,11 +144,6 @@ class Flow:
         given = [value for value in self.inputs(own) if value not in known]
         working = any(self.nodes[at].action.works for at in own)
         return Backward(sorted(own) if working else [], given, results, surplus)
-
-    def _ends_in(self, at: int, positions: list[int]) -> bool:
-        return self.nodes[at].stage == "backward" and set(self.users[self.result(at)]) <= {
-            *positions
-        }
 
 
 @computed_once

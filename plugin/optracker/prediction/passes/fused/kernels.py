@@ -60,7 +60,7 @@ class FusedKernels(Feature):
         if not step.changes(self.name):
             return
         if not step.recorded.fused_kernels:
-            step.apply(fuse_loss)
+            step.apply(fuse_loss, bool(step.trace.validation))
         if step.options.fused_kernels is True:
             step.apply(fuse_layers, step.trains or not step.trace.validation)
             if step.options.expert_parallel == 1:  # All-to-alls need the sorted copies.

@@ -108,14 +108,21 @@ def _is_trls(source: str | None) -> bool:
     return "/trl/" in (source or "").replace("\\", "/")
 
 
-def fuse_loss(graph: Graph) -> Graph:
-    flow, draft, notes = flow_of(graph), Draft(graph), []
-    if "backward" not in graph.stages:
-        return draft.finish(_VALIDATION)
+def fuse_loss(graph: Graph, validates: bool) -> Graph:
+    """Liger skips the logits in training, and where the Trainer evaluates only the loss."""
+    flow, draft, notes = flow_of(graph), Draft(graph), list[str]()
+    trains = "backward" in graph.stages
+    if not (validates and graph.facts.framework == "transformers"):
+        if not trains:
+            return draft.finish(_VALIDATION)
+        notes += [_VALIDATION] if validates else []
     for loss in find_losses(flow):
         runs = flow.runs(loss.nodes, flow.written(loss.nodes))
-        if not any(flow.nodes[at].action.has_product for at in runs["backward"]):
+        if trains and not any(flow.nodes[at].action.has_product for at in runs["backward"]):
             continue  # It is only a metric.
+        made = flow.written([*loss.nodes, *loss.unused])
+        if not trains and any(flow.values[v].after and flow.elements(v) > 1 for v in made):
+            continue  # They are kept for the metrics.
         if runs["rerun"]:
             notes.append(_CHECKPOINTED)
         elif loss.obstacle:
@@ -125,13 +132,14 @@ def fuse_loss(graph: Graph) -> Graph:
             if any(_is_trls(graph.operations[graph.nodes[at].op].source) for at in loss.unused):
                 notes.append(_METRICS)
     is_fused = bool(draft.after)
-    fused = draft.finish(None if is_fused or notes else _NOT_FOUND, 0.03 if is_fused else 0)
+    is_told = is_fused or not {_VALIDATION}.issuperset(notes)
+    fused = draft.finish(None if is_told else _NOT_FOUND, 0.03 if is_fused else 0)
     return replace(fused, notes=(*fused.notes, *dict.fromkeys(notes)))
 
 
 def chunks_of(tokens: int, width: int, classes: int) -> int:
     """Liger's chunk of logits is about as large as the layer's input, and a power of two long."""
-    size = 2 ** math.ceil(math.log2(math.ceil(tokens / math.ceil(classes / width))))
+    size = 1 << math.ceil(math.log2(math.ceil(tokens / math.ceil(classes / width))))
     return math.ceil(tokens / size)
 
 
@@ -172,7 +180,8 @@ def _fuse(flow: Flow, draft: Draft, loss: Loss, runs: dict[str, list[int]]) -> N
         gradients.append(matmul(classes, width, rows, 2 * dtype_bytes(total.dtype or dtype)))
     passes = [streaming("fused", each.elements, each.dtype or dtype, 1) for each in totals]
     # One pass finds each row's log-sum-exp, and a second turns the logits into their gradient.
-    entropy = streaming("fused_reduction", tokens * classes, dtype, 3)._replace(launches=chunks)
+    entropy = streaming("fused_reduction", tokens * classes, dtype, 3 if backward.nodes else 1)
+    entropy = entropy._replace(launches=chunks)
 
     def chunked(beside: Node, made: list[int], filled: list[int], *works: Work) -> list[Node]:
         layer = beside._replace(op=first.op, forward_id=first.forward_id)
@@ -183,16 +192,19 @@ def _fuse(flow: Flow, draft: Draft, loss: Loss, runs: dict[str, list[int]]) -> N
         ]
 
     # It counts the targets on the host, and backward looks whether the loss's gradient is 1.
-    waiting = Action(
-        Call(_NAME), (Work("reduction", "float32", 0, 0, launches=3),), "function", True
-    )
-    start = flow.nodes[backward.nodes[0]]
-    nodes, later = draft.after[forward[-1]], draft.after[backward.nodes[0]]
+    counting = Work("reduction", "float32", 0, 0, launches=3)
+    waiting = Action(Call(_NAME), (counting,), "function", syncs=True)
+    is_summed = all(flow.elements(value) <= 1 for value in results)
+    nodes = draft.after[forward[-1]]
     nodes.append(last.beside(waiting))
-    if all(flow.elements(value) <= 1 for value in results):
+    if is_summed and backward.nodes:
         nodes += chunked(last, results, sums, *passes, *gradients)
-    else:  # Each token's loss has its own gradient, so backward makes the logits again.
+    else:
         nodes += chunked(last, results, [])[:2]
+    if not backward.nodes:
+        return
+    start, later = flow.nodes[backward.nodes[0]], draft.after[backward.nodes[0]]
+    if not is_summed:  # Each token's loss has its own gradient, so backward makes the logits again.
         later += chunked(start, [], sums, *passes, *gradients)
     scaling = _action(*(each._replace(moved_bytes=2 * each.moved_bytes) for each in passes))
     layer = start._replace(op=flow.nodes[backward.nodes[-1]].op, forward_id=first.forward_id)
