@@ -12,7 +12,7 @@ import yaml
 
 _HEADING = re.compile(
     r"^# (?:(?P<file>\S+\.py)(?::(?P<line>\d+))?, (?P<words>.*)[:.]"
-    r"|(?P<other>(?:Keys of|Flags of|Write this to|Launch it|Untested:).*))$",
+    r"|(?P<other>(?:Arguments of|Keys of|Flags of|Write this to|Launch it|Untested:).*))$",
     re.MULTILINE,
 )
 
@@ -28,6 +28,8 @@ def apply(text, script):
         if words is None:
             assert heading["file"] == script
             source.change(int(heading["line"] or 0), heading["words"], body)
+        elif words.startswith("Arguments of"):
+            source.change(source.line_with(words.split()[-1][:-1]), f"a{words[1:-1]}", body)
         elif words.startswith("Keys of"):
             file = words.removeprefix("Keys of ").rstrip(":")
             _set_keys(Path(file.replace("DeepSpeed's config", "deepspeed.json")), body)
@@ -73,6 +75,9 @@ class _Source:
         elif words == "put the Trainer's model inside":
             model = self._call(line, "fit").args[0]
             self._replace(model, body.replace("...", ast.unparse(model)))
+        elif match := re.fullmatch(r"put the call of (\w+) inside", words):
+            call = self._call(line, match[1])
+            self._replace(call, body.replace("...", ast.unparse(call)))
         elif words == "add before this line":
             self._before[line].append(body)
         elif words == "replace this line with":
@@ -81,6 +86,10 @@ class _Source:
             assert words in ("add after this statement", "then add after it")
             ends = (n.end_lineno for n in ast.walk(self._tree()) if getattr(n, "lineno", 0) == line)
             self._after[max(ends)].append((self._depth(line), body))
+
+    def line_with(self, callee):
+        (line,) = (number for number, text in enumerate(self._lines) if f"{callee}(" in text)
+        return line
 
     def __str__(self):
         lines, ends = [], []

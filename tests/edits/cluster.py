@@ -10,7 +10,6 @@ import os
 import runpy
 import socket
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -19,6 +18,7 @@ _LIBRARIES = """
     lightning.pytorch pytorch_lightning transformers.trainer peft
     transformers.models.llama.modeling_llama accelerate.commands.launch torch._inductor.compile_fx
     torch.distributed.run bitsandbytes torch.export._trace deepspeed trl.trainer.sft_trainer
+    transformers.models.mixtral.modeling_mixtral torch.distributed.tensor.experimental
 """
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(_LIBRARIES.split())
@@ -65,7 +65,9 @@ def _run(rank, folder, environment, command, arguments, gpus, port):
         ranks |= {"WORLD_SIZE": gpus, "LOCAL_WORLD_SIZE": per_node, "MASTER_PORT": port}
         os.environ.update({name: str(value) for name, value in ranks.items()})
         os.environ.update(MASTER_ADDR="127.0.0.1", TORCHELASTIC_RUN_ID="test")
-    _let_cpus_stand_in()
+    from edits import stand_ins
+
+    stand_ins.install()
     sys.path.insert(0, str(folder))
     sys.argv = [command[-1], *arguments]
     runpy.run_path(command[-1], run_name="__main__")
@@ -95,26 +97,3 @@ def _launched(command, gpus):
     launch.launch_command(launch.launch_command_parser().parse_args(command[2:]))
     given, variables = launched
     return given.num_processes // given.num_machines, given.num_machines, variables
-
-
-def _let_cpus_stand_in():
-    import accelerate
-
-    # Every order is then the same, so that any split of a step has the same samples.
-    torch.randperm = lambda n, **_: torch.arange(n)
-    torch.cuda.set_device = lambda _: None
-    multiprocessing.set_start_method("fork", force=True)  # as a fresh Python has it, for loaders
-    torch.compiler.set_stance(force_backend="eager")  # Dynamo traces, and no kernel is built
-    start = accelerate.PartialState.__init__
-
-    def start_on_cpus(self, cpu=False, **kwargs):
-        start(self, True, **kwargs)
-        # accelerate's code for FSDP runs on a CPU, but is chosen only on a GPU.
-        if os.environ.get("ACCELERATE_USE_FSDP") == "true" and self.distributed_type == "MULTI_CPU":
-            self.distributed_type = accelerate.DistributedType.MULTI_GPU
-
-    accelerate.PartialState.__init__ = start_on_cpus
-    if find_spec("deepspeed"):
-        import deepspeed
-
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled

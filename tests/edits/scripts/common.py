@@ -45,6 +45,8 @@ class Net(nn.Module):
 def make_model():
     torch.manual_seed(0)
     kind = os.environ["JOB_MODEL"]
+    if kind == "experts":
+        return make_experts()
     if not kind.startswith("lora"):
         return Net()
     from peft import LoraConfig, get_peft_model
@@ -61,11 +63,19 @@ def make_model():
     return get_peft_model(decoder, adapters).train(kind != "lora, in eval mode")
 
 
+def make_experts():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "vocab_size": VOCABULARY}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 8, "num_local_experts": 4}
+    return MixtralForCausalLM(MixtralConfig(**sizes, **counts, initializer_range=0.2))
+
+
 def make_samples():
     """Texts of three lengths. Each has as many labels, so that any split has the same mean loss."""
-    samples = []
+    samples, lengths = [], 1 if os.environ["JOB_MODEL"] == "lora, unpadded" else 3
     for number in range(32):
-        positions, length = torch.arange(LENGTH), LENGTH - number % 3
+        positions, length = torch.arange(LENGTH), LENGTH - number % lengths
         tokens = (positions * (number % 5 + 1) + number) % VOCABULARY
         has_label = (positions >= length - LENGTH // 2) & (positions < length)
         mask, labels = (positions < length).long(), torch.where(has_label, tokens, -100)

@@ -12,24 +12,25 @@ from optracker.trace import Trace
 from optracker.trace.caching import computed_once
 
 _SPLITTING = '''\
-def split_sequence(mesh, context, model, args, batch):
-    """Give each GPU a part of the tokens. Attention stays shared through backward."""
-    context.close()
-    batch = dict(zip(["input_ids", "attention_mask"], args), **batch)
-    if batch.get("labels") is None:
-        return None
-    tokens = batch["input_ids"].clone()
-    labels = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)
-    positions = torch.arange(tokens.shape[1], device=tokens.device)[None].clone()
-    batch.setdefault("num_items_in_batch", (labels != -100).sum() / mesh.size())
-    parts = [tokens, labels, positions]
-    context.enter_context(
-        context_parallel(
-            mesh, buffers=parts, buffer_seq_dims=[1, 1, 1], no_restore_buffers=set(parts)
-        )
-    )
-    batch.update(input_ids=tokens, labels=labels, shift_labels=labels, position_ids=positions)
-    return (), batch | {"attention_mask": torch.ones_like(tokens)}'''
+def split_sequence(mesh, forward, input_ids, attention_mask=None, labels=None, **batch):
+    """Give each GPU a part of the tokens, and share attention until backward ends."""
+    if labels is None:
+        return forward(input_ids=input_ids, attention_mask=attention_mask, **batch)
+    labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+    items = batch.get("num_items_in_batch", (labels != -100).sum()) / mesh.size()
+    positions = torch.arange(labels.shape[1], device=labels.device).repeat(1, 1)
+    parts = {"input_ids": input_ids.clone(), "shift_labels": labels, "position_ids": positions}
+    with contextlib.ExitStack() as stack:
+        cut = list(parts.values())
+        options = {"buffer_seq_dims": [1, 1, 1], "no_restore_buffers": set(cut)}
+        stack.enter_context(context_parallel(mesh, buffers=cut, **options))
+        batch.update(parts, labels=labels, num_items_in_batch=items)
+        output = forward(attention_mask=torch.ones_like(labels), **batch)
+        if output.loss.requires_grad:
+            end, engine = stack.pop_all().close, torch.autograd.Variable._execution_engine
+            output.loss.register_hook(lambda _: engine.queue_callback(end))
+    torch.distributed.all_reduce(output.loss.data.div_(mesh.size()), group=mesh.get_group())
+    return output'''
 
 
 def missing(change: Change) -> str | None:
@@ -73,7 +74,7 @@ def advise(change: Change) -> None:
         change.sheet.advise(
             f"Each batch's length must be a multiple of {2 * change.new.context_parallel}. Masks "
             "are dropped, so pad only on the right, pack no texts and use no sliding window. Seed "
-            "all processes alike. A GPU gets the loss and the logits of its own tokens."
+            "all processes alike. A GPU gets only the logits of its own tokens."
         )
 
 
@@ -92,9 +93,8 @@ def lines(change: Change) -> Iterator[str]:
         device_type = "PartialState().device.type"
     sheet.define("model", *imports, _SPLITTING)
     axes = f'{new.ranks, new.context_parallel}, mesh_dim_names=("dp", "cp")'
-    yield f"mesh = init_device_mesh(\n    {device_type}, {axes}\n)"
-    yield 'hook = functools.partial(split_sequence, mesh["cp"], contextlib.ExitStack())'
-    yield f"model.register_forward_pre_hook(hook, with_kwargs=True)  # untested: {NEEDS_GPU}"
+    yield f"mesh = init_device_mesh(\n    {device_type}, {axes}\n)  # untested: {NEEDS_GPU}"
+    yield 'model.forward = functools.partial(split_sequence, mesh["cp"], model.forward)'
 
 
 @computed_once
