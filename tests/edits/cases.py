@@ -10,6 +10,7 @@ import yaml
 
 from dry_scripts import dry_run_script
 from optracker import plan
+from optracker.analysis.search.space import STEPWISE
 from optracker.prediction.resolving import resolve_options
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -75,6 +76,7 @@ def row_of(trace, **given):
     """What is not given stays as the job has it."""
     job = resolve_options(trace)
     kept = {name: getattr(job, name) for name in ("checkpointing", "compile", "optimizer")}
+    kept |= {name: getattr(job, name) for name in STEPWISE}
     kept |= {"tensor_parallel": 1, "accumulation": 1, "strategy": job.strategy}
     (row,) = plan(trace, GPU, **kept | given)
     return row
@@ -91,6 +93,10 @@ FULL = {"checkpointing": "full"}
 SELECTIVE = {"checkpointing": "selective"}
 COMPILED = {"compile": True}
 FUSED = {"optimizer": "fused"}
+LIGER = {"fused_kernels": True}
+LIGERS_LOSS = {"fused_kernels": "loss"}
+OFFLOAD = {"offload": "weights"}
+RING = {"context_parallel": 2}
 
 _FLAGS = """--output_dir out --per_device_train_batch_size 16 --max_steps 4 --learning_rate 1
     --adam_epsilon 1 --optim adamw_torch --remove_unused_columns false --use_cpu"""
@@ -105,45 +111,67 @@ _OWN_ZERO = "{distributed_type: DEEPSPEED, num_processes: 1, deepspeed_config: {
 LONGER = {"total_steps": 6}
 
 CASES = {
-    Job("lightning_job", "lora"): [DDP | TWICE | FULL | FUSED, FSDP | BF16 | FULL | COMPILED],
+    Job("lightning_job", "lora"): [
+        DDP | TWICE | FULL | FUSED | LIGER,
+        FSDP | BF16 | FULL | COMPILED,
+    ],
     Job("lightning_job", "lora, in eval mode"): [ZERO2 | TWICE | FULL, SPLIT],
     Job("lightning_job", "lora, on bf16"): [FSDP | TWICE],
     Job("lightning_job", "plain"): [HSDP | SELECTIVE],
     Job("lightning_steps", "unused"): [DDP | TWICE | COMPILED | LONGER],
     Job("lightning_steps", "plain", 2, "JOB_SHARDS=2"): [ZERO2 | {"gpus": 4}],
-    Job("fabric_job", "lora"): [DDP | TWICE | FULL | FUSED, FSDP | BF16 | TWICE],
+    Job("fabric_job", "lora"): [
+        DDP | TWICE | FULL | FUSED | LIGERS_LOSS,
+        FSDP | BF16 | TWICE | OFFLOAD,
+    ],
     Job("fabric_job", "unused"): [DDP | COMPILED],
     Job("fabric_job", "plain"): [ZERO2 | SELECTIVE | COMPILED, HSDP, SPLIT | {"gpus": 2}],
     Job("trainer_job", "lora"): [
-        DDP | TWICE | FULL | FUSED | LONGER,
+        DDP | TWICE | FULL | FUSED | LONGER | LIGER,
         FSDP | BF16 | TWICE | FULL | COMPILED,
-        HSDP,
+        HSDP | OFFLOAD,
     ],
+    Job("pretrained_job", "experts"): [FSDP | BF16 | TWICE | {"expert_parallel": 2}],
     Job("trainer_job", "lora, checkpointed", arguments=_FLAGS, launch_config=_OWN_LAUNCH): [
-        ZERO2 | TWICE | FUSED | {"checkpointing": "none"}
+        ZERO2 | TWICE | FUSED | LIGERS_LOSS | {"checkpointing": "none"}
     ],
     Job("trainer_job", "plain"): [DDP | SELECTIVE | COMPILED],
-    Job("trainer_job", "lora", 2, "", _FLAGS.replace("16", "8"), _OWN_FSDP): [ZERO2, {"gpus": 1}],
-    Job("accelerate_job", "lora"): [DDP | TWICE | FULL | FUSED, FSDP | BF16 | TWICE],
+    Job("trainer_job", "lora, unpadded", 2, "", _FLAGS.replace("16", "8"), _OWN_FSDP): [
+        ZERO2 | RING | OFFLOAD | FULL,
+        {"gpus": 1},
+    ],
+    Job("accelerate_job", "lora, unpadded"): [
+        DDP | TWICE | FULL | FUSED,
+        FSDP | BF16 | TWICE | RING,
+    ],
     Job("accelerate_job", "plain"): [ZERO2 | SELECTIVE | COMPILED, HSDP | FULL],
     Job("accelerate_loop", "plain", launch_config=_OWN_LAUNCH): [DDP | TWICE | COMPILED],
-    Job("plain_job", "lora"): [DDP | TWICE | FULL | FUSED, FSDP | BF16 | TWICE],
-    Job("plain_job", "unused"): [DDP | COMPILED | BF16, ZERO2 | SELECTIVE, HSDP | FULL, SPLIT],
+    Job("plain_job", "lora, unpadded"): [
+        DDP | TWICE | FULL | FUSED | RING | {"gpus": 4},
+        FSDP | BF16 | TWICE,
+    ],
+    Job("plain_job", "unused"): [
+        DDP | COMPILED | BF16,
+        ZERO2 | SELECTIVE,
+        HSDP | FULL,
+        SPLIT,
+        OFFLOAD | FUSED | {"gpus": 1},
+    ],
     Job("class_job", "plain"): [DDP | TWICE | FULL],
     Job("class_job", "plain", 1, "JOB_HIDDEN=1"): [DDP],
     Job("distributed_job", "plain", 2, "JOB_WRAPPER=ddp"): [DDP | TWICE | FULL, FSDP],
     Job("distributed_job", "plain", 2, "JOB_WRAPPER=fsdp1"): [ZERO2 | TWICE | FULL],
-    Job("distributed_job", "plain", 2, "JOB_WRAPPER=fsdp2"): [ZERO2 | FULL],
+    Job("distributed_job", "plain", 2, "JOB_WRAPPER=fsdp2"): [ZERO2 | FULL | OFFLOAD],
 }
 # Training these needs the packages that `make test-trainers` installs.
 DEEPSPEED_CASES = {
     Job("trainer_job", "lora", 1, "JOB_DEEPSPEED=deepspeed.json", deepspeed_config=_ZERO2): [
-        FSDP | TWICE | FULL
+        FSDP | TWICE | FULL | OFFLOAD
     ],
     Job("deepspeed_job", "plain", deepspeed_config=_ZERO2): [
-        {"gpus": 2, "strategy": "zero1"} | TWICE | FULL
+        {"gpus": 2, "strategy": "zero1", "offload": "optimizer"} | TWICE | FULL
     ],
-    Job("accelerate_job", "plain", 1, "JOB_ZERO=plugin"): [FSDP],
+    Job("accelerate_job", "plain", 1, "JOB_ZERO=plugin"): [FSDP | OFFLOAD],
     Job("accelerate_job", "plain", 1, "JOB_ZERO=", launch_config=_OWN_ZERO): [FSDP],
 }
 TRL_CASES = {Job("trl_job", "lora"): [FSDP | TWICE | {"checkpointing": "none"}]}

@@ -17,7 +17,8 @@ from optracker.analysis.edits import sheet
 pytestmark = pytest.mark.slow
 
 WRITING = r"sheet\.(?!advise|line_of|mention)|set_to\(|yield|append\(|return .*\[[f'\"]|command \+="
-WRITERS = "deepspeed hugging_face launch lightning loop model plain tensor_parallel"
+WRITERS = """context_parallel deepspeed expert_parallel hugging_face launch liger lightning loop
+    model plain tensor_parallel"""
 
 
 def cases(by_job, *marks):
@@ -75,6 +76,8 @@ def test_the_changed_script_trains_as_before_and_as_predicted(job, recipe, trace
     assert not changed.facts.unmodelled_settings
     assert step.samples_per_step == row.prediction.samples_per_step == 16
     assert changed.facts.planned_steps == row.steps
+    for name in ("fused_kernels", "offload", "context_parallel", "expert_parallel"):
+        assert getattr(step.options, name) == getattr(options, name), code
     # The fed step, since each dry run times the loader anew.
     assert step.fed_step_ms == pytest.approx(row.prediction.fed_step_ms, rel=0.03), code
     assert step.peak_memory_bytes == pytest.approx(row.prediction.peak_memory_bytes, rel=0.03), code
@@ -116,7 +119,7 @@ def printing_statements(node):
     """Those that write to the sheet or yield a line, outside any block that marks its lines."""
     for block in (getattr(node, name, []) for name in ("body", "orelse")):
         simple = [each for each in block if not hasattr(each, "body")]
-        if not any(re.search("NEEDS_GPU|_ELSEWHERE", ast.unparse(each)) for each in simple):
+        if not any(re.search("NEEDS_GPU|BY_VERSION", ast.unparse(each)) for each in simple):
             yield from (each for each in simple if re.search(WRITING, ast.unparse(each)))
         for each in block:
             if getattr(each, "name", "") not in ("obstacles", "_pairs"):  # these print no change

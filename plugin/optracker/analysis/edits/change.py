@@ -14,7 +14,9 @@ from optracker.trace import RunFacts, Trace
 from optracker.trace.caching import computed_once
 
 NEEDS_GPU = "it needs a GPU"
+BY_VERSION = "its form depends on the version"
 LIGHTNING = ("lightning", "fabric")
+_SHARDING_SITES = {"launch_config", "strategy", "fully_shard"}
 FSDP1_NAMES = {
     "ddp": "NO_SHARD",
     "zero2": "SHARD_GRAD_OP",
@@ -81,6 +83,14 @@ class Change:
         has_experts = job.expert_parallel > 1 and self.facts.framework != "transformers"
         has_parts = job.context_parallel > 1 and not self.is_hugging_face
         return job.pipeline_parallel > 1 or has_experts or has_parts
+
+    @property
+    def is_loaded_in_shards(self) -> bool:
+        """Whether the Trainer's model has a `DistributedConfig`, as no other setting shards it."""
+        if self.facts.framework != "transformers" or self.job.expert_parallel > 1:
+            return self.facts.framework == "transformers"
+        has_other = self.arguments.get("fsdp") or self.sites.keys() & _SHARDING_SITES
+        return self.sharder == "fsdp2" and self.facts.origin == "dry" and not has_other
 
     @property
     def shards(self) -> bool:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from optracker.analysis.edits import launch
-from optracker.analysis.edits.change import Change
+from optracker.analysis.edits.change import BY_VERSION, Change
 from optracker.analysis.edits.sheet import Code
+from optracker.prediction.options import Options
 from optracker.trace import Trace
 from optracker.trace.caching import computed_once
 
@@ -13,8 +14,8 @@ _WITHOUT_PLAN = ("Dbrx", "JetMoe", "Llama4", "NllbMoe", "SwitchTransformers")
 
 def is_used(change: Change) -> bool:
     """Whether transformers shards the model itself, before the change or after it."""
-    sizes = change.values("expert_parallel")
-    return change.facts.framework == "transformers" and max(sizes) > 1
+    starts = change.new.expert_parallel > 1 and change.facts.framework == "transformers"
+    return starts or change.is_loaded_in_shards
 
 
 def missing(change: Change) -> str | None:
@@ -36,7 +37,7 @@ def obstacles(change: Change) -> Iterator[str]:
         return
     if new.is_sharded and new.strategy not in ("fsdp", "hsdp"):
         yield "transformers shards a model only fully"
-    if new.mesh.shard % new.expert_parallel or (new.gpus > 1 and not new.is_sharded):
+    if new.mesh.shard % new.expert_parallel or (new.replicas > 1 and not new.is_sharded):
         yield "transformers splits the experts among the GPUs over which it shards the model"
     if new.context_parallel > 1:
         yield "transformers splits the experts or the sequence, and not both"
@@ -47,22 +48,18 @@ def obstacles(change: Change) -> Iterator[str]:
 
 
 def write(change: Change) -> None:
-    new, job, sheet = change.new, change.job, change.sheet
+    new, sheet, sizes = change.new, change.sheet, _sizes(change.new)
     launch.torchrun(change)
-    if job.expert_parallel > 1 and job.mesh == new.mesh and not change.differs("offload"):
+    if change.is_loaded_in_shards:
+        for name, old in _sizes(change.job).items():
+            sheet.argument("shards", "DistributedConfig", name, sizes[name], old, BY_VERSION)
         return
-    sizes = {"fsdp_size": new.mesh.shard, "ep_size": new.expert_parallel}
-    if new.mesh.data > 1:
-        sizes["dp_replicate_size"] = new.mesh.data
+    given = [f"{name}={size}" for name, size in sizes.items() if size != _sizes(Options())[name]]
     if new.precision == "bf16-mixed":
-        sizes["fsdp_mixed_precision"] = True
-    if new.offload != "none":
-        sizes["fsdp_cpu_offload"] = True
+        given.append("fsdp_mixed_precision=True")
     sheet.define("loading", "from transformers.distributed import DistributedConfig")
-    made = Code.call("DistributedConfig", *(f"{name}={size}" for name, size in sizes.items()))
+    made = Code.call("DistributedConfig", *given)
     sheet.argument("loading", "from_pretrained", "distributed_config", made)
-    if job.expert_parallel > 1:
-        return
     trained = {each.dtype for each in change.trace.parameters if each.trainable}
     if new.precision == "bf16-mixed" and trained != {"float32"}:
         sheet.advise("Load the trained weights in fp32, as accelerate's FSDP would keep them.")
@@ -70,6 +67,15 @@ def write(change: Change) -> None:
         "Expert parallelism is written for transformers 5.27. It saves no optimizer, so the run "
         "cannot be resumed. Launch it without a config of accelerate for FSDP."
     )
+
+
+def _sizes(options: Options) -> dict[str, int]:
+    return {
+        "dp_replicate_size": options.mesh.data,
+        "fsdp_size": options.mesh.shard,
+        "ep_size": options.expert_parallel,
+        "fsdp_cpu_offload": options.offload != "none",
+    }
 
 
 @computed_once

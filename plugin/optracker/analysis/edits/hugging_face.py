@@ -5,7 +5,7 @@ from typing import Any
 import yaml
 
 from optracker.analysis.edits import deepspeed, expert_parallel, launch, liger, loop, model, offload
-from optracker.analysis.edits.change import FSDP1_NAMES, NEEDS_GPU, Change
+from optracker.analysis.edits.change import BY_VERSION, FSDP1_NAMES, NEEDS_GPU, Change
 from optracker.analysis.edits.sheet import UNKNOWN, Code
 from optracker.prediction.options import Options
 
@@ -18,7 +18,6 @@ _OPTIMS = {
     "paged": "paged_adamw_32bit",
     "paged_8bit": "paged_adamw_8bit",
 }
-_ELSEWHERE = "its form depends on the version"
 
 
 def write_trainer(change: Change) -> None:
@@ -53,8 +52,8 @@ def write_trainer(change: Change) -> None:
             set_to("liger_kernel_config", kernels, untested=NEEDS_GPU)
     loads_shards = expert_parallel.is_used(change)
     if change.arguments.get("fsdp") and (loads_shards or not change.shards):
-        set_to("fsdp", "", untested=_ELSEWHERE)
-    if loads_shards and change.job.expert_parallel == 1:
+        set_to("fsdp", "", untested=BY_VERSION)
+    if loads_shards and not change.is_loaded_in_shards:
         set_to("save_only_model", True)
     _average_loss(change)
     if change.starts_sharding:

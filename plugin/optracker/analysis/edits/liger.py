@@ -4,25 +4,15 @@ from collections.abc import Iterator
 
 from optracker.analysis.edits.change import NEEDS_GPU, Change
 from optracker.analysis.edits.language_model import language_model
+from optracker.jobs.liger import supports
 from optracker.prediction.features import FEATURES
 from optracker.trace import Trace
 from optracker.trace.caching import computed_once
 
 ONLY_THE_LOSS = dict.fromkeys(("rope", "rms_norm", "layer_norm", "swiglu", "geglu"), False)
-INSTALL = "Install liger-kernel. In training, the model then returns no logits."
 
-# Those of which liger-kernel 0.8 patches both the loss and the layers in a finished model.
-_TEXT = """
-    DeepseekV2 DeepseekV3 DeepseekV4 Exaone4 FalconH1 Gemma Gemma2 Gemma3 Gemma4 Glm4 GptOss
-    HunYuanDenseV1 HunYuanMoEV1 Llama Ministral Mistral Mixtral Mllama Olmo2 Olmo3 Phi3 Qwen2 Qwen3
-    Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe SmolLM3
-"""
-_MULTIMODAL = """
-    Gemma3 Gemma4 Glm4v Glm4vMoe MuseGlimmer PaliGemma Qwen2VL Qwen2_5_VL Qwen3VL Qwen3VLMoe
-    Qwen3_5 Qwen3_5Moe
-"""
-_CLASSES = {f"{name}ForCausalLM" for name in _TEXT.split()}
-_CLASSES |= {f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()}
+# In a finished model of these types, liger-kernel 0.8 leaves the loss or most layers as they are.
+_PARTLY_PATCHED = ("granite", "internvl", "llama4", "llava", "nemotron", "pixtral", "smolvlm")
 
 
 def missing(change: Change) -> str | None:
@@ -32,7 +22,8 @@ def missing(change: Change) -> str | None:
         return "the script chooses its own kernels"
     if not new:
         return None
-    if model is None or model.kind not in _CLASSES:
+    model_type = change.names.get("model_type", "")
+    if model is None or not supports(model_type) or model_type.startswith(_PARTLY_PATCHED):
         return "Liger has no patch for this model"
     if _is_trl(change):
         return None if new is True else "TRL computes the loss in its own way"
@@ -66,7 +57,7 @@ def is_patched(change: Change) -> bool:
     if change.job.fused_kernels is True and change.facts.framework != "transformers":
         change.sheet.advise("Take the script's own patch of the model out.")
     if not change.job.fused_kernels:
-        change.sheet.advise(INSTALL)
+        change.sheet.advise("Install liger-kernel. In training, the model then returns no logits.")
     return True
 
 

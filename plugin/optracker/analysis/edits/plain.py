@@ -1,7 +1,7 @@
 """The writer for a script that uses torch alone, or DeepSpeed's engine."""
 
 from optracker.analysis.edits import deepspeed, launch, loop, model, offload
-from optracker.analysis.edits.change import FSDP1_NAMES, Change
+from optracker.analysis.edits.change import FSDP1_NAMES, NEEDS_GPU, Change
 from optracker.analysis.edits.sheet import Code
 
 _START = """\
@@ -153,6 +153,6 @@ def _change_own_sharding(change: Change) -> None:
     if change.sharder == "fsdp1" and change.differs("offload"):
         sheet.define("strategy", "from torch.distributed.fsdp import CPUOffload")
         made = Code(f"CPUOffload(offload_params={change.new.offload != 'none'})")
-        sheet.argument("strategy", "FSDP", "cpu_offload", made)
+        sheet.argument("strategy", "FSDP", "cpu_offload", made, untested=NEEDS_GPU)
     if change.sharder in ("fsdp1", "fsdp2") and change.differs("gpus"):
         sheet.advise(f"A device mesh that the script makes must hold {change.new.gpus} GPUs.")

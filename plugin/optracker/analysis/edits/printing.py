@@ -26,15 +26,10 @@ _OFFLOADING = {
     ("deepspeed_stage_3", "weights"): "deepspeed_stage_3_offload",
     ("fsdp", "weights"): "fsdp_cpu_offload",
 }
-_TITAN = "torchtitan, Megatron and NeMo Automodel have"
 _ELSEWHERE = {
-    "context_parallel": f"{_TITAN} context parallelism. A loop of your own can run forward and "
-    "backward under torch.distributed.tensor.experimental.context_parallel.",
-    "expert_parallel": f"{_TITAN} expert parallelism, and so has the Hugging Face Trainer.",
-    "pipeline_parallel": f"{_TITAN} pipelines. In a loop of your own, give each process its blocks "
-    "in a PipelineStage of torch.distributed.pipelining. The step of a Schedule1F1B then takes a "
-    "whole update's samples, in place of forward and backward. Its n_microbatches is the "
-    "accumulation.",
+    "context_parallel": "context parallelism",
+    "expert_parallel": "expert parallelism",
+    "pipeline_parallel": "pipelines",
 }
 
 
@@ -45,9 +40,6 @@ def code(row: Estimate) -> str:
         sheet.warn(f"This may fail, and is untested: {reason}.")
     _writer(change)(change)
     context_parallel.advise(change)
-    for name in missing_switches(change):
-        if name in _ELSEWHERE and getattr(change.job, name) == 1:
-            sheet.advise(_ELSEWHERE[name])
     if change.starts_sharding and len({each.dtype for each in row.trace.parameters}) > 1:
         sheet.advise("torch 2.13 shards weights of two dtypes together. Older versions may refuse.")
     if change.starts_spreading and (splitting := sheet.mention("split", "Seed the split at")):
@@ -124,9 +116,15 @@ def _new_length(row: Estimate) -> int | None:
 
 
 def _write_in_words(change: Change) -> None:
+    missing = missing_switches(change)
     for name in (name for name in FEATURES if name in _WRITTEN and change.differs(name)):
         new, old = change.values(name)
-        change.sheet.advise(f"Change {name} from {old} to {new}.")
+        words = [f"Change {name} from {old} to {new}."]
+        if name in missing and (name not in _ELSEWHERE or old == 1):
+            words.append(FEATURES[name].instruction(new))
+            if name in _ELSEWHERE:
+                words.append(f"torchtitan, Megatron and NeMo Automodel have {_ELSEWHERE[name]}.")
+        change.sheet.advise(" ".join(words))
     if change.steps is not None:
         change.sheet.advise(f"End the run after {change.steps:,} updates.")
     change.sheet.launch(None)
