@@ -87,10 +87,11 @@ def _ring_attention():
 
 
 def _liger():
-    """Its kernels need Triton, so the model stays as it is."""
+    """Its kernels need Triton. All that is left is that the output layer's hooks do not run."""
 
     def apply(model, **_):
         assert type(model).__name__.endswith("ForCausalLM")
+        model.lm_head._call_impl = model.lm_head.forward
 
     module = sys.modules["liger_kernel.transformers"] = ModuleType("liger_kernel.transformers")
     module._apply_liger_kernel_to_instance = apply
@@ -102,7 +103,7 @@ def _deepspeed():
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if os.environ.get("JOB_COMPILES"):
+    if os.environ.get("JOB_COMPILES"):  # by hand, with the real optimizer
         return
 
     class CPUAdam(torch.optim.AdamW):
@@ -110,6 +111,10 @@ def _deepspeed():
             assert adamw_mode
             super().__init__(weights, **options)
 
+        def grad_scale_supported(self):
+            return False
+
+    deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS.append(CPUAdam)
     real = deepspeed.ops.adam.DeepSpeedCPUAdam
     for module in (each for name, each in sys.modules.items() if name.startswith("deepspeed")):
         if vars(module).get("DeepSpeedCPUAdam") is real:

@@ -13,6 +13,12 @@ ONLY_THE_LOSS = dict.fromkeys(("rope", "rms_norm", "layer_norm", "swiglu", "gegl
 
 # In a finished model of these types, liger-kernel 0.8 leaves the loss or most layers as they are.
 _PARTLY_PATCHED = ("granite", "internvl", "llama4", "llava", "nemotron", "pixtral", "smolvlm")
+_GATHERING = """
+def gather_head(*_):  # Liger reads the output layer's weight, and never calls it
+    if isinstance(decoder.lm_head, FSDPModule):
+        decoder.lm_head.unshard()
+
+decoder.base_model.register_forward_hook(gather_head)"""
 
 
 def missing(change: Change) -> str | None:
@@ -35,16 +41,12 @@ def missing(change: Change) -> str | None:
 
 
 def obstacles(change: Change) -> Iterator[str]:
-    new, model = change.new, language_model(change.trace)
+    new = change.new
     if new.tensor_parallel > 1 and (change.splits_layers or change.differs("fused_kernels")):
         yield "Liger's kernels take no weights that tensor parallelism has split"
     meet = change.differs("fused_kernels") or change.differs("expert_parallel")
     if meet and new.fused_kernels is True and new.expert_parallel > 1:
         yield "Liger's own experts would replace those that expert parallelism splits"
-    is_unit = model and model.head in (change.facts.sharded_modules or ())
-    is_own = change.sharder == "fsdp2" and not change.is_hugging_face
-    if is_unit and is_own and not change.job.fused_kernels:
-        yield "Liger never calls the output layer, so FSDP would not gather its weight"
 
 
 def is_patched(change: Change) -> bool:
@@ -63,14 +65,33 @@ def is_patched(change: Change) -> bool:
 
 def lines(change: Change) -> Iterator[str]:
     """The statements that patch the model of transformers inside `model`."""
-    if change.facts.framework == "transformers" or not is_patched(change):
-        return
-    imported = "from liger_kernel.transformers import _apply_liger_kernel_to_instance"
-    change.sheet.define("model", imported, "from transformers import PreTrainedModel")
-    yield "decoder = next(m for m in model.modules() if isinstance(m, PreTrainedModel))"
-    kept = ", ".join(f"{name}=False" for name in ONLY_THE_LOSS)
-    given = f"\n    decoder, {kept}\n" if change.new.fused_kernels == "loss" else "decoder"
-    yield f"_apply_liger_kernel_to_instance({given})  # untested: {NEEDS_GPU}"
+    patches = change.facts.framework != "transformers" and is_patched(change)
+    if patches or _leaves_head_sharded(change):
+        change.sheet.define("model", "from transformers import PreTrainedModel")
+        yield "decoder = next(m for m in model.modules() if isinstance(m, PreTrainedModel))"
+    if patches:
+        imported = "from liger_kernel.transformers import _apply_liger_kernel_to_instance"
+        change.sheet.define("model", imported)
+        kept = ", ".join(f"{name}=False" for name in ONLY_THE_LOSS)
+        given = f"\n    decoder, {kept}\n" if change.new.fused_kernels == "loss" else "decoder"
+        yield f"_apply_liger_kernel_to_instance({given})  # untested: {NEEDS_GPU}"
+    if _leaves_head_sharded(change):
+        change.sheet.define("model", "from torch.distributed.fsdp import FSDPModule")
+        yield _GATHERING
+
+
+def _leaves_head_sharded(change: Change) -> bool:
+    """Whether the output layer becomes a unit of FSDP2 that nothing calls.
+
+    accelerate gathers it with the last norm, unless a wrapper such as peft's hides that.
+    """
+    model = language_model(change.trace)
+    is_new = change.starts_sharding or not change.job.fused_kernels
+    if not (model and is_new and change.new.fused_kernels) or _is_trl(change) or missing(change):
+        return False
+    if change.is_hugging_face:
+        return bool(model.path) and change.shards and change.sharder in (None, "fsdp2")
+    return change.sharder == "fsdp2" and model.head in (change.facts.sharded_modules or ())
 
 
 def _is_trl(change: Change) -> bool:
