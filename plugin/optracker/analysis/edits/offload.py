@@ -49,6 +49,8 @@ def obstacles(change: Change) -> Iterator[str]:
     accumulates = new.accumulation > 1 and (is_new or change.differs("accumulation"))
     if is_first and accumulates and not change.facts.defers_reduction:
         yield "under offload, FSDP1 accumulates gradients only inside no_sync"
+    if change.takes_fsdp1 and new.replicas == 1 and new.checkpointing == "none":
+        yield "on one GPU, FSDP1 frees a block's weights only under checkpointing"
     if is_new and new.precision == "16-mixed" and not is_first:
         yield "a GradScaler does not unscale FSDP2's offloaded gradients"
     if new.tensor_parallel > 1 and (is_new or change.splits_layers):
