@@ -33,7 +33,7 @@ def language_model(trace: Trace) -> LanguageModel | None:
     model = LanguageModel(paths[0], trace.modules.get(paths[0], "").removeprefix("FSDP"), False)
     graph, logits = folded_graphs(trace)[0], set[int]()
     for node in graph.nodes:
-        if node.stage != "forward":
+        if node.stage in ("backward", "rerun"):
             continue
         module, name = graph.module_of(node), node.action.call.name
         if module == model.head:
