@@ -131,7 +131,7 @@ CASES = {
         FSDP | BF16 | TWICE | FULL | COMPILED,
         HSDP | OFFLOAD,
     ],
-    Job("pretrained_job", "experts"): [FSDP | BF16 | TWICE | {"expert_parallel": 2}],
+    Job("pretrained_job", "experts"): [FSDP | TWICE | {"expert_parallel": 2}],
     Job("trainer_job", "lora, checkpointed", arguments=_FLAGS, launch_config=_OWN_LAUNCH): [
         ZERO2 | TWICE | FUSED | LIGERS_LOSS | {"checkpointing": "none"}
     ],

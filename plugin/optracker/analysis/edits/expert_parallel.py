@@ -55,13 +55,15 @@ def write(change: Change) -> None:
             sheet.argument("shards", "DistributedConfig", name, sizes[name], old, BY_VERSION)
         return
     given = [f"{name}={size}" for name, size in sizes.items() if size != _sizes(Options())[name]]
-    if new.precision == "bf16-mixed":
-        given.append("fsdp_mixed_precision=True")
+    is_mixed = new.precision == "bf16-mixed"
+    given += ["fsdp_mixed_precision=True"] if is_mixed else []
     sheet.define("loading", "from transformers.distributed import DistributedConfig")
     made = Code.call("DistributedConfig", *given)
     sheet.argument("loading", "from_pretrained", "distributed_config", made)
     trained = {each.dtype for each in change.trace.parameters if each.trainable}
-    if new.precision == "bf16-mixed" and trained != {"float32"}:
+    if is_mixed:
+        sheet.advise("transformers reduces gradients in fp32, so a step takes a little longer.")
+    if is_mixed and trained != {"float32"}:
         sheet.advise("Load the trained weights in fp32, as accelerate's FSDP would keep them.")
     sheet.advise(
         "Expert parallelism is written for transformers 5.27. It saves no optimizer, so the run "
