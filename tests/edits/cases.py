@@ -148,7 +148,7 @@ CASES = {
     Job("accelerate_loop", "plain", launch_config=_OWN_LAUNCH): [DDP | TWICE | COMPILED],
     Job("plain_job", "lora, unpadded"): [
         DDP | TWICE | FULL | FUSED | RING | {"gpus": 4},
-        FSDP | BF16 | TWICE,
+        FSDP | BF16 | TWICE | RING,
     ],
     Job("plain_job", "unused"): [
         DDP | COMPILED | BF16,

@@ -103,8 +103,6 @@ def _deepspeed():
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if os.environ.get("JOB_COMPILES"):  # by hand, with the real optimizer
-        return
 
     class CPUAdam(torch.optim.AdamW):
         def __init__(self, weights, adamw_mode, **options):
