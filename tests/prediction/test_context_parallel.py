@@ -1,6 +1,7 @@
 """Context parallelism, against torch's own ring attention under a fake process group."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -121,6 +122,7 @@ def test_fsdp_shards_over_the_gpus_of_a_sequence():
     [
         ("by hand", {}, "the trace has none"),
         ("mistral", {}, "layers.0.self_attn: its attention has a mask"),
+        ("flash", {}, "the trace has none"),
         ("llama", {"sequence_length": 4}, "8 chunks"),
         ("llama", {"attention": "math"}, "needs a fused attention kernel"),
     ],
@@ -128,3 +130,14 @@ def test_fsdp_shards_over_the_gpus_of_a_sequence():
 def test_what_cannot_be_split_is_refused(model, what_ifs, cause):
     with pytest.raises(OpTrackerError, match=cause):
         split(model, **what_ifs)
+
+
+@pytest.mark.parametrize("model", ["mistral", "flash"])
+def test_a_job_that_splits_other_attention_itself_gets_a_note(model):
+    trace = models.traced(model, BATCH, LENGTH)
+    facts = replace(trace.facts, world_size=4, what_ifs={"context_parallel": 4})
+    what_ifs = {"precision": "bf16-true", "sequence_length": 8192}
+    step = predict(replace(trace, facts=facts), "H100", **what_ifs)
+    whole_flops = predict(trace, "H100", **what_ifs).model_flops
+    assert step.model_flops == pytest.approx(whole_flops / 4, rel=1e-3)
+    assert "torch's ring could not split this model" in " ".join(step.notes)

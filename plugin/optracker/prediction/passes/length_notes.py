@@ -12,7 +12,7 @@ from optracker.prediction.graph.sequence import LOOKUP, Sequence, Start
 from optracker.trace import tensors_in
 
 _NOTABLE_SHARE = 0.01
-_FLASH, _FLEX = "optracker::flash_attention", "optracker::flex_attention"
+FLASH, FLEX = "optracker::flash_attention", "optracker::flex_attention"
 # The models of transformers whose configs may set a window. A trace shows it only beyond it.
 _WINDOWED = re.compile(
     r"modeling_(mistral|ministral|gemma[23]|gpt_oss|phi3|starcoder2|cohere2|olmo3|modernbert)"
@@ -27,7 +27,7 @@ def place_of(graph: Graph, node: Node) -> str:
 
 def is_packed(graph: Graph, action: Action) -> bool:
     """Whether flash-attn was given more documents than the batch has samples."""
-    if action.call.name != _FLASH:
+    if action.call.name != FLASH:
         return False
     tokens = math.prod(tensors_in(action.call.inputs)[0].shape[:-2])
     return tokens > 1.01 * (graph.facts.batch_size or 1) * number(action.call, -4, 1)
@@ -35,7 +35,7 @@ def is_packed(graph: Graph, action: Action) -> bool:
 
 def is_sparse(action: Action) -> bool:
     """Whether flex attention's mask keeps fewer scores than a causal one does."""
-    return action.call.name == _FLEX and number(action.call, -1, 1.0) < 0.5
+    return action.call.name == FLEX and number(action.call, -1, 1.0) < 0.5
 
 
 def length_notes(

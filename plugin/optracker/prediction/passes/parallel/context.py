@@ -11,19 +11,20 @@ from dataclasses import replace
 from functools import cache
 
 from optracker.costs import Work
-from optracker.costs.attention import SDPA, attend
+from optracker.costs.attention import SDPA, attend, has_window
 from optracker.costs.work import Attention, Convolution, streaming
 from optracker.errors import OpTrackerError
 from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import Action, CollectiveOp, Draft, Graph, Group, Node, Value
 from optracker.prediction.options import Options, called_names
-from optracker.prediction.passes.length_notes import place_of
+from optracker.prediction.passes.length_notes import FLASH, FLEX, is_packed, is_sparse, place_of
 from optracker.prediction.passes.parallel.collectives import communicating, waiting
 from optracker.prediction.passes.sequence_length import NO_SEQUENCE
 from optracker.prediction.timing.collectives import Collective
 from optracker.trace import Trace, dtype_bytes
 
 _HOST_MS = 0.1  # judged: the Python around a functional collective
+_OTHER_WAY_SPREAD = 0.2  # judged
 
 
 class ContextParallel(Feature):
@@ -40,7 +41,8 @@ class ContextParallel(Feature):
 
     def check_trace(self, trace: Trace, options: Options, recorded: Options) -> None:
         gpus, length = options.context_parallel, options.sequence_length
-        if SDPA not in called_names(trace):
+        names = called_names(trace)
+        if SDPA not in names and not (_is_own(trace) and {FLASH, FLEX} & names):
             raise OpTrackerError(
                 "context_parallel splits scaled_dot_product_attention, and the trace has none. "
                 'In transformers, set attn_implementation="sdpa".'
@@ -57,7 +59,7 @@ class ContextParallel(Feature):
         if not step.changes(self.name):
             return
         group = step.options.mesh.group("context")
-        step.apply(ring_attention, group, step.options.tensor_parallel)
+        step.apply(ring_attention, group, step.options.tensor_parallel, _is_own(step.trace))
         works = {work for action in step.graph.actions for work in action.works}
         if any(map(step.libraries.is_math_attention, works)):
             raise OpTrackerError(
@@ -72,9 +74,14 @@ class ContextParallel(Feature):
         )
 
 
-def ring_attention(graph: Graph, group: Group, tensor_gpus: int) -> Graph:
+def _is_own(trace: Trace) -> bool:
+    """Whether the job splits its sequences itself, and so has a way to split its attention."""
+    return ContextParallel.name in (trace.facts.what_ifs or {})
+
+
+def ring_attention(graph: Graph, group: Group, tensor_gpus: int, is_own: bool) -> Graph:
     """Tensor parallelism later divides the kernels by `tensor_gpus`, but not the collectives."""
-    draft = Draft(graph)
+    draft, note = Draft(graph), None
     ring, split = _Ring(draft, group, tensor_gpus), set()
     for at, node in enumerate(graph.nodes):
         used = [graph.values[value] for value in node.reads + node.writes]
@@ -82,16 +89,24 @@ def ring_attention(graph: Graph, group: Group, tensor_gpus: int) -> Graph:
             continue
         work, *_ = node.action.works
         if cause := _refusal(node, used):
-            raise OpTrackerError(
-                f"context_parallel cannot split {place_of(graph, node)}: {cause}. "
-                "tensor_parallel or checkpointing also make room for long sequences."
+            if not (is_own and isinstance(work.shape, Attention)):
+                raise OpTrackerError(
+                    f"context_parallel cannot split {place_of(graph, node)}: {cause}. "
+                    "tensor_parallel or checkpointing also make room for long sequences."
+                )
+            note = (
+                f"torch's ring could not split this model: {cause}. Each GPU is taken to do an "
+                "equal part of it."
             )
         if isinstance(shape := work.shape, Attention):
-            if node.stage != "backward" and all("sequence" in each.axes for each in used[:2]):
+            # Within a window or a document, a GPU's queries need few keys of the others.
+            is_local = has_window(shape) or is_packed(graph, node.action) or is_sparse(node.action)
+            has_sequence = all("sequence" in each.axes for each in used[:2])
+            if node.stage != "backward" and has_sequence and not is_local:
                 split.add(node.forward_id)
             if node.forward_id in split:
                 (ring.backward if shape.backward else ring.forward)(at, shape, work.dtype)
-    return draft.finish(doubt=0.05)
+    return draft.finish(note, _OTHER_WAY_SPREAD if note else 0.05)
 
 
 def _refusal(node: Node, used: list[Value]) -> str | None:
