@@ -39,6 +39,8 @@ class Style(NamedTuple):
         norm, rotary: "fused" is one kernel. "fp32" converts to fp32 and back, and "plain" does not.
         loss: "fp32" or "bf16" logits, "fused", or the head and fp32 loss in "8 chunks", or the head
             and bf16 loss in "chunks of 128" tokens. "in place" is Megatron's, on fp32 logits.
+            A "shifted fp32" or "shifted bf16" loss copies the logits, and its loop keeps them.
+        masks: Whether samples are padded, so that attention gets a mask and no causal flag.
         merges: Whether q, k and v are one layer, and gate and up another.
         fuses_gate: Whether the merged gate's activation and product are one kernel.
         repeats_kv: Whether keys and values are copied for each query head before attention.
@@ -57,6 +59,7 @@ class Style(NamedTuple):
     lora_rank: int = 0
     lora_targets: str = ""
     lora_dropout: float = 0.0
+    masks: bool = False
 
 
 class _Adapted(nn.Module):
@@ -128,7 +131,7 @@ class _Attention(nn.Module):
             _norm(shape, style, self.head_dim) if has_norms else None for _ in "qk"
         )
 
-    def forward(self, x: Tensor, angles: Tensor | None) -> Any:
+    def forward(self, x: Tensor, angles: Tensor | None, mask: Tensor | None) -> Any:
         parts = [layer(x) for layer in self.inputs.values()]
         if len(parts) == 1:
             parts = parts[0].split(self.widths, -1)
@@ -144,7 +147,7 @@ class _Attention(nn.Module):
         length = self.style.document or x.shape[1]
         q, k, v = (part.view(-1, length, *part.shape[2:]).transpose(1, 2) for part in (q, k, v))
         mixed = functional.scaled_dot_product_attention(
-            q, k, v, is_causal=True, enable_gqa=q.shape != k.shape
+            q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape != k.shape
         )
         return self.o(mixed.transpose(1, 2).reshape(*x.shape[:2], -1))
 
@@ -162,7 +165,7 @@ class _LatentAttention(nn.Module):
         self.kv_up = nn.Linear(_KEY_RANK, shape.heads * 2 * _PLAIN_DIM, bias=False)
         self.o = nn.Linear(shape.heads * _PLAIN_DIM, shape.hidden, bias=False)
 
-    def forward(self, x: Tensor, angles: Tensor) -> Any:
+    def forward(self, x: Tensor, angles: Tensor, mask: None) -> Any:
         q = self.q_up(self.q_norm(self.q_down(x))).unflatten(-1, (self.heads, -1))
         latent, shared = self.kv_down(x).split([_KEY_RANK, _ROTARY_DIM], -1)
         k, v = self.kv_up(self.kv_norm(latent)).unflatten(-1, (self.heads, -1)).chunk(2, -1)
@@ -262,8 +265,8 @@ class _Block(nn.Module):
             self.mlp = _MLP(shape, style, shape.intermediate)
         self.dropout = nn.Dropout(style.dropout) if style.dropout else nn.Identity()
 
-    def forward(self, x: Tensor, angles: Tensor | None) -> Any:
-        x = x + self.dropout(self.attention(self.attention_norm(x), angles))
+    def forward(self, x: Tensor, angles: Tensor | None, mask: Tensor | None) -> Any:
+        x = x + self.dropout(self.attention(self.attention_norm(x), angles, mask))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -335,16 +338,24 @@ class Decoder(pl.LightningModule):
         x = self.embedding(tokens)
         if self.positions is not None:
             x = x + self.positions(torch.arange(tokens.shape[1]))
+        mask = None
+        if self.style.masks:
+            mask = tokens[:, None, None].expand(-1, 1, tokens.shape[1], -1).to(x.dtype)
         for block in self.blocks:
-            x = block(x, self.angles)
+            x = block(x, self.angles, mask)
         x = self.norm(x)
+        if self.style.loss.startswith("shifted"):
+            logits = self.head(x)
+            self.logits = logits = logits.float() if "fp32" in self.style.loss else logits
+            return self.loss(logits[:, :-1].contiguous(), tokens[:, 1:])
         length = {"8 chunks": tokens.shape[1] // 8, "chunks of 128": 128}.get(self.style.loss)
         if length is None:
             return self.loss(self.head(x), tokens)
-        logits = [self.head(chunk) for chunk in x.split(length, 1)]
-        return sum(map(self.loss, logits, tokens.split(length, 1)))
+        chunks = [self.head(chunk) for chunk in x.split(length, 1)]
+        return sum(map(self.loss, chunks, tokens.split(length, 1)))
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
+        self.logits = None
         if self.style.clips:
             nn.utils.clip_grad_norm_(self.parameters(), 1.0, foreach=True)
 

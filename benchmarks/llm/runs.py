@@ -34,8 +34,8 @@ _STYLES = {
     "ml_engineering": Style(rotary="plain", clips=False),
     "simumax": _MEGATRON,
     "megatron_bridge": _MEGATRON,
-    "fsdp_qlora": _TRANSFORMERS._replace(clips=False),
-    "universal_llm_trainer": _TRANSFORMERS,
+    "fsdp_qlora": _TRANSFORMERS._replace(loss="shifted fp32", clips=False),
+    "universal_llm_trainer": _TRANSFORMERS._replace(loss="shifted bf16", masks=True),
 }
 _NOT_MODELLED = {
     "activation": "offloaded activations",
