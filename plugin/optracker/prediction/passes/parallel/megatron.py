@@ -30,6 +30,8 @@ from optracker.trace import RunFacts, dtype_bytes
 NANOTRON = "nanotron"
 """The framework whose recipe is Megatron's, without its fused sums and its sharded reduction."""
 
+_DOUBT = 0.1  # judged: such a job runs its own kernels, which are timed as torch's
+
 
 def follows_megatron(facts: RunFacts) -> bool:
     """Whether the job has this recipe, and its trace does not show it. A live trace does."""
@@ -73,7 +75,7 @@ def hold_as_megatron(graph: Graph, dtype: str, is_sharded: bool) -> Graph:
         action = Action.of(name, streaming(kind, elements, "float32", passes))
         for at in _last_of_update(graph):
             draft.after[at].append(graph.nodes[at].beside(action, ids))
-    return draft.finish()
+    return draft.finish(doubt=_DOUBT)
 
 
 def _add_in_place(graph: Graph, draft: Draft, gradients: set[int], dtype: str) -> None:
