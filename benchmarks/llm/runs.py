@@ -193,6 +193,8 @@ class Run(NamedTuple):
             job |= JobSpec(gather_dtype="bfloat16", reduce_dtype=_DTYPES[options["reduce"]])
         if self.source in _RENTED:
             job |= JobSpec(framework="torch", fsdp_version=1, sharded_modules=blocks)
+        if "cpu_offload" in options:  # as torchtune's config of that run has it
+            job |= JobSpec(sharded_modules=(*blocks, "embedding", "head"))
         if self.record["fp8"] and (framework or "te_delayed_scaling" in options):
             job |= JobSpec(fp8_library="transformer_engine")
         if options.get("ac") == "every_2nd_layer":
