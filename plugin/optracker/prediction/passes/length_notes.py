@@ -8,7 +8,7 @@ from optracker.costs.arguments import number
 from optracker.costs.attention import has_window
 from optracker.costs.work import Attention
 from optracker.prediction.graph import Action, Graph, Node
-from optracker.prediction.graph.sequence import LOOKUP, Sequence, Start
+from optracker.prediction.graph.sequence import LOOKUP, Sequence, Start, Table
 from optracker.trace import tensors_in
 
 _NOTABLE_SHARE = 0.01
@@ -72,7 +72,7 @@ def _of_tables(graph: Graph, sequence: Sequence, starts: tuple[Start, ...], leng
         if node.action.call.name == LOOKUP and node.op not in of_words and sequence.dims(at, 1):
             rows = tensors_in(node.action.call.inputs)[0].shape[0]
             if rows >= starts[0].length:  # a table of token types is shorter
-                tables.append((node, rows))
+                tables.append(Table(node, rows))
     if short := [(rows, place_of(graph, node)) for node, rows in tables if rows < length]:
         rows, place = min(short)
         note = (

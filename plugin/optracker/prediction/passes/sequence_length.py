@@ -13,6 +13,7 @@ from optracker.errors import OpTrackerError
 from optracker.prediction.feature import Feature, Rewrite
 from optracker.prediction.graph import Action, Draft, Graph
 from optracker.prediction.graph.axes import name_axes
+from optracker.prediction.graph.ir import Axis
 from optracker.prediction.graph.sequence import Sequence, Start, power_of, starts_of
 from optracker.prediction.options import Options
 from optracker.prediction.passes.length_notes import is_packed, is_sparse, length_notes, place_of
@@ -21,6 +22,8 @@ from optracker.trace import Trace, tensors_in
 from optracker.trace.caching import computed_once
 
 NO_SEQUENCE = "needs samples that are sequences, such as token ids, and the trace shows none"
+
+_SEQUENCE: tuple[Axis, ...] = ("sequence",)
 
 
 class SequenceLength(Feature):
@@ -114,7 +117,7 @@ def change_length(graph: Graph, starts: tuple[Start, ...], length: int | None, g
         for value in node.reads + node.writes:
             old, power = graph.values[value], sequence.powers[value]
             if power and draft.values[value] is old:
-                axes = old.axes + ("sequence",) * power
+                axes = old.axes + _SEQUENCE * power
                 draft.values[value] = old.scaled(ratio**power)._replace(axes=axes)
         tensors = tuple(sequence.tensors(at)) if node.action.works else ()
         if node.stage != "optimizer" and any(power for _, power in tensors):

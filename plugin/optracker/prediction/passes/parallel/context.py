@@ -170,7 +170,8 @@ class _Ring:
         queries = shape.heads * shape.queries * shape.head_dim
         keys = 2 * shape.kv_heads * shape.keys * shape.head_dim
         nodes, gathered = self._gather(node, node.reads, shape, dtype)
-        sums, arriving = self._new(queries + keys, "float32"), ()
+        sums = self._new(queries + keys, "float32")
+        arriving: tuple[int, ...] = ()
         nodes.append(node.beside(self._passing("context merge", queries + keys, 4, 3), (), [sums]))
         for piece in range(self._group.gpus):
             # A fused kernel sums the query's gradient in fp32.
