@@ -41,14 +41,16 @@ def job(tmp_path_factory):
 def gpu(memory_gib, **changes):
     name = f"H100-{memory_gib}"
     h100 = get_device("H100")
-    return replace(h100, name=name, extends=h100.name, memory_gib=memory_gib, **changes)
+    return replace(
+        h100, name=name, extends=h100.name, memory_gib=memory_gib, host_memory_gib=512, **changes
+    )
 
 
 def planned(trace, device, **lists):
     return search(trace, Settings(device=device, targets=(device,)), PLAIN | lists)
 
 
-@pytest.mark.parametrize("memory_gib", [80, 20, 8])
+@pytest.mark.parametrize("memory_gib", [80, 20, 11])
 def test_single_steps_reach_what_trying_every_combination_finds(job, memory_gib):
     device, times_ms = gpu(memory_gib), []
     row = planned(job, device, expert_parallel=[1]).best
@@ -60,7 +62,7 @@ def test_single_steps_reach_what_trying_every_combination_finds(job, memory_gib)
     assert row.prediction.fits
     assert row.prediction.samples_per_step == 4
     assert row.prediction.run_time_ms <= 1.03 * min(times_ms)
-    assert ("weights offloaded" in row.changes) == (memory_gib == 8)
+    assert ("weights offloaded" in row.changes) == (memory_gib == 11)
 
 
 def test_a_layout_that_the_framework_lacks_is_told_and_not_planned(job):

@@ -60,6 +60,11 @@ def verdict(
     return f"On {name} the step is {bound}.{of_host}"
 
 
+def waits_of(step: Prediction) -> str:
+    """What `exposed_communication_ms` consists of."""
+    return "the bubble and collectives" if step.options.pipeline_parallel > 1 else "collectives"
+
+
 def host_need(step: Prediction) -> str:
     """Such as "120 GiB of the host's memory, which has 64"."""
     host = "the host's" if step.options.nodes == 1 else "each node's"
@@ -94,7 +99,7 @@ def _evidence(trace: Trace, step: Prediction) -> str:
     if step.bound_by == "data":
         return f": it waits {units.figure(step.data_wait_ms)} {of_step} for batches"
     if step.bound_by == "communication":
-        return f": collectives add {units.figure(step.exposed_communication_ms)} {of_step}"
+        return f": {waits_of(step)} add {units.figure(step.exposed_communication_ms)} {of_step}"
     if step.bound_by == "offload":
         cause = "paging adds" if step.options.offload == "none" else "copies and the CPU add"
         return f": {cause} {units.figure(step.exposed_offload_ms)} {of_step}"

@@ -16,15 +16,16 @@ from optracker.parsing import PRECISIONS
 from optracker.prediction import notes
 from optracker.prediction.anchor.notes import anchored_notes, unanchored_notes, unanchored_spread
 from optracker.prediction.anchor.origin import find_origin
-from optracker.prediction.anchor.scaling import Anchored, anchor_steps, changes_nothing
+from optracker.prediction.anchor.scaling import Anchored, anchor_steps
 from optracker.prediction.bound import bound_by, was_always_busy
 from optracker.prediction.data import Crowding, loading
 from optracker.prediction.fix import Fix
 from optracker.prediction.growth import Kept, growth_notes, kept_on_target
+from optracker.prediction.host_side import HostSide
 from optracker.prediction.host_work import HostWork, uncarried_ms, waiting_for_ranks_ms
 from optracker.prediction.libraries import libraries_of
-from optracker.prediction.memory import Memory
 from optracker.prediction.options import Options
+from optracker.prediction.peaks import Peaks
 from optracker.prediction.pipeline import folded_graphs, graph_of
 from optracker.prediction.resolving import (
     check_options,
@@ -34,10 +35,8 @@ from optracker.prediction.resolving import (
 )
 from optracker.prediction.result import Obstacle, Prediction
 from optracker.prediction.run_length import RunLength
-from optracker.prediction.simulate.memory import measured_memory, peak_memory
 from optracker.prediction.simulate.modelled import TimedStep, launches, time_graph
 from optracker.prediction.simulate.replay import Task
-from optracker.prediction.simulate.stage_memory import fullest_memory
 from optracker.prediction.simulate.totals import (
     Totals,
     add_up,
@@ -46,11 +45,9 @@ from optracker.prediction.simulate.totals import (
     tokens_per_batch,
 )
 from optracker.prediction.stages import (
-    Pipeline,
     PipelinedStep,
     pipeline_notes,
     pipeline_of,
-    receive_buffer_bytes,
 )
 from optracker.prediction.timing import coefficients
 from optracker.prediction.timing.coefficients import Coefficients
@@ -151,7 +148,6 @@ class _Predictor:
         self._crowding = Crowding(workers * options.gpus_per_node, gpu)
         self._loading = alone.crowded(self._crowding.slowdown)
         self._steps: list[TimedStep] = []
-        self._fullest: dict[int, Memory] = {}
 
     def predict(self, anchor: bool, remarks: list[str]) -> Prediction:
         trace, gpu, options = self._trace, self._gpu, self._options
@@ -224,6 +220,21 @@ class _Predictor:
         tokens = list(map(tokens_per_batch, folded_graphs(trace)[: len(steps)]))
         samples = options.batch_size and options.batch_size * options.accumulation * options.ranks
         unmodelled = unmodelled_settings(trace, options)
+        validation = partial(self._timed, gpu, options, validation=True)
+        peaks = Peaks(trace, gpu, options, steps, validation, kept)
+        bound = bound_by(
+            totals, self._work.time_ms, run_time_ms, data_wait_ms, exposed_ms, idle_ms, was_busy
+        )
+        communication_ms = bubble_ms + self._mean(
+            [sum(each.duration_ms for each in step.replay.transfers) for step in steps]
+        )
+        side = HostSide.of(steps, self._machine, options)
+        if side.exposed_ms:  # The replay counts the waits for all transfers as communication.
+            low_ms, high_ms = side.widened(low_ms, run_time_ms, high_ms)
+            remarks = [*side.notes(self._machine, options), *remarks]
+            exposed_ms = min(max(exposed_ms - side.exposed_ms, 0.0), communication_ms)
+            if bound == "communication" and side.exposed_ms > exposed_ms:
+                bound = "offload"
         return Prediction(
             device=self._machine,
             options=options,
@@ -237,12 +248,11 @@ class _Predictor:
             host_time_ms=totals.host_ms,
             data_wait_ms=data_wait_ms,
             host_work_ms=self._work.time_ms,
-            communication_ms=bubble_ms
-            + self._mean([sum(t.duration_ms for t in s.replay.transfers) for s in steps]),
+            communication_ms=communication_ms,
             exposed_communication_ms=exposed_ms,
-            bound_by=bound_by(
-                totals, self._work.time_ms, run_time_ms, data_wait_ms, exposed_ms, idle_ms, was_busy
-            ),
+            exposed_offload_ms=side.exposed_ms,
+            host_memory_bytes=side.memory_bytes,
+            bound_by=bound,
             phase_ms=dict(totals.phase_ms),
             model_flops=sum(totals.product_flops.values()),
             peak_tflops=self._peak_tflops(totals),
@@ -252,13 +262,13 @@ class _Predictor:
             anchored=anchored is not None,
             notes=tuple(remarks),
             may_need_less=tuple(filter(may_lower_memory, unmodelled)),
-            may_need_more=(*filter(may_raise_memory, unmodelled), *self._buffers(kept)),
+            may_need_more=(*filter(may_raise_memory, unmodelled), *peaks.doubts()),
             run_time_without_ms=self._run_time_ms,
             kept=kept,
             timed_steps=steps,
             length=RunLength.of(trace.facts, None),
             _list_operations=partial(list_operations, steps, trace.listing),
-            _count_memory=partial(self._memory, kept),
+            _count_memory=peaks.memory,
             _time_validation=self._validation_batch_ms,
         )
 
@@ -281,13 +291,9 @@ class _Predictor:
         libraries = libraries_of(trace, self._gpu, options)
         on = libraries, target_of(self._gpu, options.torch_version), self._fitted, self._machine
         return [
-            PipelinedStep(self._pipeline(number), each, by_model, on)
+            PipelinedStep(pipeline_of(trace, number, options, libraries), each, by_model, on)
             for number, (each, by_model) in enumerate(zip(whole, modelled, strict=True))
         ]
-
-    def _pipeline(self, number: int) -> Pipeline:
-        trace, options = self._trace, self._options
-        return pipeline_of(trace, number, options, libraries_of(trace, self._gpu, options))
 
     def _mean(self, figures: Sequence[float]) -> float:
         return sum(
@@ -346,39 +352,6 @@ class _Predictor:
         graphs = zip(folded_graphs(trace), changed, strict=True)
         kept = kept_on_target(trace, options, recorded_options(trace), graphs)
         return tuple(each for each in kept if each.recorded in (self._measured.growth or ()))
-
-    def _memory(self, kept: tuple[Kept, ...]) -> Memory | None:
-        facts, gpu, gpus = self._trace.facts, self._gpu, self._options.gpus
-        steps, validation = self._steps, self._timed(gpu, self._options, validation=True)
-        has_dataflow = all(step.graph.has_dataflow for step in (*steps, *validation))
-        if has_dataflow and facts.graphed_reserved_bytes is None:
-            held = [each.holder(None) for each in kept if each.recorded.in_validation]
-            peaks = [self._peak(*each) for each in enumerate(steps)]
-            for each in enumerate(validation, len(steps)):
-                peaks.append(self._peak(*each).holding(held))
-                peaks[-1].in_validation = True
-            return max(peaks, key=sum)
-        if facts.peak_allocated_bytes is None or not changes_nothing(self._trace, self._options):
-            return None
-        return measured_memory(facts.peak_allocated_bytes, steps[0].graph, gpu, gpus)
-
-    def _buffers(self, kept: tuple[Kept, ...]) -> Iterator[str]:
-        """Name a pipeline's receive buffers, if the GPU has no room for them."""
-        if isinstance(step := self._steps[0], PipelinedStep):
-            size_bytes = receive_buffer_bytes(step.pipeline, self._trace.facts)
-            memory = self._memory(kept) if size_bytes else None
-            if memory and 0 <= self._gpu.memory_gib * 2**30 - memory.peak_bytes < size_bytes:
-                yield "the receive buffers of torch's pipelining"
-
-    def _peak(self, number: int, step: TimedStep) -> Memory:
-        if self._options.pipeline_parallel == 1:
-            return peak_memory(step.graph, self._gpu, self._options.gpus)
-        if number not in self._fullest:
-            cut = step.pipeline if isinstance(step, PipelinedStep) else self._pipeline(number)
-            self._fullest[number] = fullest_memory(
-                cut.stages, cut.schedule, self._gpu, self._options.gpus
-            )
-        return self._fullest[number]
 
     def _peak_tflops(self, totals: Totals) -> float:
         """The peak of the precision asked for, unless most products run in a faster one."""

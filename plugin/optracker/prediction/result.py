@@ -8,7 +8,6 @@ from typing import Literal
 
 from optracker.devices import Device
 from optracker.prediction.growth import Kept, full_at
-from optracker.prediction.host_side import HostSide
 from optracker.prediction.memory import Memory
 from optracker.prediction.operations import PredictedOperation
 from optracker.prediction.options import Options
@@ -35,6 +34,9 @@ class Prediction:
         host_work_ms: The loggers, callbacks, garbage collection and long stretches of Python, as
             measured on the traced machine.
         communication_ms: All collectives; `exposed_communication_ms` is what they add to the step.
+            Both include a pipeline's bubble.
+        exposed_offload_ms: What the copies to and from the host, and its update, add to the step.
+        host_memory_bytes: What offload, or a paged optimizer without room, needs in one node.
         phase_ms: Device time by phase.
         model_flops: The FLOPs of matmuls, convolutions, attention and RNNs, without recomputation.
         peak_tflops: The GPU's peak for the precision of the step.
@@ -47,7 +49,6 @@ class Prediction:
         kept: What builds up on the GPU from step to step, line by line.
         length: Of the run in which that must fit.
         timed_steps: The graph and the times of each tracked step.
-        host_side: Offload's part, which the range, the notes and `bound_by` take in once.
     """
 
     device: Device
@@ -64,6 +65,8 @@ class Prediction:
     host_work_ms: float
     communication_ms: float
     exposed_communication_ms: float
+    exposed_offload_ms: float
+    host_memory_bytes: int
     bound_by: BoundBy
     phase_ms: Mapping[str, float]
     model_flops: float
@@ -82,39 +85,17 @@ class Prediction:
     _list_operations: Callable[[], OperationList[PredictedOperation]]
     _count_memory: Callable[[], Memory | None]
     _time_validation: Callable[[], float | None]
-    host_side: HostSide | None = None
-
-    def __post_init__(self) -> None:
-        if self.host_side is not None:
-            return
-        side = HostSide.of(self.timed_steps, self.device, self.options)
-        changes: dict[str, object] = {"host_side": side}
-        if side.exposed_ms:
-            ends_ms = side.widened(self.low_ms, self.run_time_ms, self.high_ms)
-            changes |= zip(("low_ms", "high_ms"), ends_ms, strict=True)
-            changes["notes"] = (*side.notes(self.device, self.options), *self.notes)
-            # The replay counts the waits for all transfers as exposed communication.
-            between_gpus_ms = max(self.exposed_communication_ms - side.exposed_ms, 0.0)
-            changes["exposed_communication_ms"] = min(between_gpus_ms, self.communication_ms)
-            if self.bound_by == "communication" and side.exposed_ms > between_gpus_ms:
-                changes["bound_by"] = "offload"
-        for name, value in changes.items():
-            object.__setattr__(self, name, value)
-
-    @property
-    def exposed_offload_ms(self) -> float:
-        """What the copies to and from the host, and the update on its CPUs, add to the step."""
-        return self.host_side.exposed_ms if self.host_side else 0.0
-
-    @property
-    def host_memory_bytes(self) -> int:
-        """What offload, or a paged optimizer without room, needs in one node's memory."""
-        return self.host_side.memory_bytes if self.host_side else 0
 
     @property
     def host_overflows(self) -> bool:
         """Whether that exceeds the instance's memory. It is False where that is unknown."""
         return self.host_memory_bytes > (self.device.host_memory_gib or math.inf) * 2**30
+
+    @property
+    def host_may_overflow(self) -> bool:
+        """Whether the host's memory is unknown, and offload needs more than its GPUs have."""
+        sure_bytes = self.device.memory_gib * 2**30 * self.options.gpus_per_node
+        return self.device.host_memory_gib is None and self.host_memory_bytes > sure_bytes
 
     @cached_property
     def operations(self) -> OperationList[PredictedOperation]:
@@ -197,6 +178,8 @@ class Prediction:
     def fit_doubts(self) -> tuple[str, ...]:
         """What is unmodelled or unknown, and may overturn what the modelled memory says."""
         doubts = self.may_need_less if self.overflows else self.may_need_more
+        if self.host_may_overflow and not self.overflows:
+            doubts = (*doubts, "the host's memory")
         if self.fills_up and self.run_steps is None:
             return (*doubts, "the run's length")
         sure = [each for each in self._filling if each.recorded.release != "unknown"]

@@ -8,6 +8,8 @@ from optracker.analysis import units
 from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.analysis.owners import owner_of
 from optracker.analysis.ranks import slow_rank
+from optracker.analysis.verdict import waits_of
+from optracker.prediction import Prediction
 from optracker.prediction.fix import Fix, Pass
 from optracker.prediction.graph import Draft, Graph
 from optracker.prediction.host_work import waiting_for_ranks_ms
@@ -26,12 +28,17 @@ _CURES = {
 }
 
 
+def exposed_cause(step: Prediction) -> str:
+    added = units.figure(step.exposed_communication_ms, 2)
+    return f"{waits_of(step).capitalize()} add {added} ms to the step."
+
+
 @finding
 def exposed_communication(job: Job) -> Iterator[Lead]:
     step, options = job.step, job.step.options
     if options.replicas < 2 or step.exposed_communication_ms < _NOTABLE_SHARE * step.fed_step_ms:
         return
-    cause = f"Collectives add {units.figure(step.exposed_communication_ms, 2)} ms to the step."
+    cause = exposed_cause(step)
 
     def lead(cure: str, fix: Fix, changes_arithmetic: bool = False) -> Lead:
         kind = "exposed_communication"

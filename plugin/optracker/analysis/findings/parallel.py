@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from optracker.analysis import units
+from optracker.analysis.findings.gpus import exposed_cause
 from optracker.analysis.findings.kernels.settings import can_run
 from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.errors import OpTrackerError
@@ -43,14 +43,15 @@ def moving_experts(job: Job) -> Iterator[Lead]:
     is_exposed = step.exposed_communication_ms >= _NOTABLE_SHARE * step.fed_step_ms
     if options.replicas == 1 or not is_exposed or not (experts := expert_count(job.trace)):
         return
-    cause = f"Collectives add {units.figure(step.exposed_communication_ms, 2)} ms to the step."
     for gpus in {1, min(options.gpus_per_node, experts), min(options.replicas, experts)}:
         divides = not (experts % gpus or options.replicas % gpus)
         if gpus != options.expert_parallel and divides and can_run(job, expert_parallel=gpus):
             cure = f"Divide the experts among {gpus} GPUs (expert parallelism)."
             cure = cure if gpus > 1 else "Do without expert parallelism."
             fix = Fix({"expert_parallel": gpus})
-            yield Lead("expert_parallel", cause, cure, fix, rivalry="exposed_communication")
+            yield Lead(
+                "expert_parallel", exposed_cause(step), cure, fix, rivalry="exposed_communication"
+            )
 
 
 @finding

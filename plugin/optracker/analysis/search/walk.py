@@ -176,7 +176,9 @@ class _Walk:
             return
         if step.memory is not None:
             cell.memory.learn(recipe, gpus, step.memory)
-        if not step.peak_overflows:  # no recipe cures growth
+        # No recipe cures growth, so only the peak counts. New offload needs a host with room.
+        is_own = "offload" in cell.choice.what_if or recipe.offload == self._space.job.offload
+        if not step.peak_overflows and (is_own or not step.host_may_overflow):
             effort = self._effort(recipe, gpus) + _TIGHT_EFFORT * step.tight
             weight = (TIGHT_PENALTY if step.tight else 1) / recipe.global_batch(gpus)
             times_ms = step.fed_step_ms * weight, step.run_time_ms * weight
