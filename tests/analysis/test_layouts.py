@@ -50,7 +50,7 @@ def planned(trace, device, **lists):
     return search(trace, Settings(device=device, targets=(device,)), PLAIN | lists)
 
 
-@pytest.mark.parametrize("memory_gib", [80, 20, 11])
+@pytest.mark.parametrize("memory_gib", [80, 20, 13])
 def test_single_steps_reach_what_trying_every_combination_finds(job, memory_gib):
     device, times_ms = gpu(memory_gib), []
     row = planned(job, device, expert_parallel=[1]).best
@@ -62,7 +62,21 @@ def test_single_steps_reach_what_trying_every_combination_finds(job, memory_gib)
     assert row.prediction.fits
     assert row.prediction.samples_per_step == 4
     assert row.prediction.run_time_ms <= 1.03 * min(times_ms)
-    assert ("weights offloaded" in row.changes) == (memory_gib == 11)
+    assert ("weights offloaded" in row.changes) == (memory_gib == 13)
+
+
+def test_without_fused_kernels_a_plan_divides_the_sequence(job):
+    recipe = planned(job, gpu(26), fused_kernels=[False], expert_parallel=[1]).best.recipe
+    assert (recipe.context_parallel, recipe.batch_size * recipe.accumulation) == (2, 2)
+
+
+def test_a_plan_counts_on_no_host_that_it_does_not_know(job):
+    unknown = replace(gpu(13), host_memory_gib=None)
+    alone = {"gpus": [1], "fused_kernels": [True]}
+    assert planned(job, gpu(13), **alone).best.recipe.offload == "weights"
+    assert planned(job, unknown, **alone).best is None
+    asked = planned(job, unknown, offload=["weights"], **alone).listed[0].prediction
+    assert (asked.fits, asked.fit_doubts) == (None, ("the host's memory",))
 
 
 def test_a_layout_that_the_framework_lacks_is_told_and_not_planned(job):
