@@ -217,7 +217,7 @@ def test_paged_state_moves_only_without_room(optimizer, state):
     short = predict(plain(), full, optimizer=optimizer)
 
     assert (roomy.memory.optimizer_bytes < LAYER, roomy.host_memory_bytes) == (True, 0)
-    assert short.fits
+    assert not short.overflows
     assert short.host_memory_bytes == near(state * ALL)
     assert short.run_time_ms - roomy.run_time_ms == near(state * ALL / 50 / 1e6)
 

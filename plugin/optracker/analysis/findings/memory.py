@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from optracker.analysis import units
 from optracker.analysis.findings.kernels.settings import can_run, liger_cure
@@ -17,7 +16,6 @@ from optracker.prediction.graph import Graph
 from optracker.prediction.graph.blocks import blocks_of
 from optracker.prediction.growth import amount
 from optracker.prediction.passes.chunks import Region, in_chunks, line_of, regions_of
-from optracker.prediction.predictor import predict_fixed
 from optracker.trace import RunFacts
 from optracker.trace.growth import Growth
 
@@ -33,7 +31,7 @@ def growth(job: Job) -> Iterator[Lead]:
     step = job.step
     for each in sorted(step.kept, key=lambda each: -each.size_bytes)[:_MOST_LINES]:
         recorded = each.recorded
-        if recorded.release == "window" and not step.peak_overflows:  # A queue is meant to be kept.
+        if recorded.release == "window" and not step.gpu_overflows:  # A queue is meant to be kept.
             continue
         unnamed = "What this line keeps" if recorded.source else "The allocator's total"
         cause = f"{recorded.holder or unnamed} {each.rate}"
@@ -59,7 +57,7 @@ def _without_growth(mended: Growth, facts: RunFacts) -> RunFacts:
 @finding
 def huge_temporary(job: Job) -> Iterator[Lead]:
     step, memory = job.step, job.step.memory
-    capacity_bytes, is_short = step.device.memory_gib * units.GIB, step.peak_overflows or step.tight
+    capacity_bytes, is_short = step.device.memory_gib * units.GIB, step.gpu_overflows or step.tight
     least_bytes = 0.0 if is_short else _RULING_GPU_SHARE * capacity_bytes
     if memory is None or memory.not_split_bytes or memory.activations_bytes < least_bytes:
         return
@@ -119,7 +117,7 @@ def checkpointing(job: Job) -> Iterator[Lead]:
         return
     switch = job.facts.names and job.facts.names.get("checkpointing")
     if step.options.checkpointing != "none":
-        without = _with(job, checkpointing="none") if step.fits else None
+        without = job.step_with(checkpointing="none") if step.fits else None
         if without and without.fits and not without.tight:
             cause = (
                 "Activation checkpointing runs the forward pass twice, and the job fits without."
@@ -140,7 +138,7 @@ def checkpointing(job: Job) -> Iterator[Lead]:
             changes_arithmetic=drops,
             is_fault=True,
         )
-    elif step.peak_overflows and blocks_of(graph.parameters) and can_run(job, checkpointing="full"):
+    elif step.gpu_overflows and blocks_of(graph.parameters) and can_run(job, checkpointing="full"):
         cause = f"Activations take {amount(step.memory.activations_bytes)}, with no checkpointing."
         cure = (
             f"Call {switch}_enable()." if switch else "Run each block under torch.utils.checkpoint."
@@ -163,7 +161,7 @@ def _idle_module(job: Job) -> str | None:
 @finding
 def large_batch(job: Job) -> Iterator[Lead]:
     options, size = job.step.options, job.step.options.batch_size or 1
-    if not job.step.peak_overflows or job.keeps_batch or _idle_module(job) is not None:
+    if not job.step.gpu_overflows or job.keeps_batch or _idle_module(job) is not None:
         return
     if not job.graph.has_dataflow or "backward" not in job.graph.stages:
         return
@@ -172,15 +170,9 @@ def large_batch(job: Job) -> Iterator[Lead]:
         for parts in range(2, size + 1)
         if not size % parts
     ]
-    at = bisect_left(splits, True, key=lambda split: not _with(job, **split).peak_overflows)
+    at = bisect_left(splits, True, key=lambda split: not job.step_with(**split).gpu_overflows)
     if at < len(splits) and can_run(job, **(split := splits[at])):
         cure = "Use batches of {batch_size}, and accumulate the gradients of {accumulation}."
         yield Lead(
             "batch_size", f"A batch of {size} does not fit.", cure.format(**split), Fix(split)
         )
-
-
-def _with(job: Job, **what_ifs: Any) -> Prediction:
-    step = job.step
-    changed = predict_fixed(job.trace, step.device, Fix(what_ifs), step.anchored, job.what_if)
-    return changed.over(step.length)

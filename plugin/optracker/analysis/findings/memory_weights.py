@@ -63,7 +63,7 @@ def unquantized_weights(job: Job) -> Iterator[Lead]:
         cure = "bitsandbytes converts only nn.Linear layers, so make them such, and skip none."
         lead = _lead(job, "unquantized_weights", frozen, "stayed unquantized", cure, fix)
         yield replace(lead, is_fault=True)
-    elif step.peak_overflows and job.facts.transformers_models and can_run(job, quantize="nf4"):
+    elif step.gpu_overflows and job.facts.transformers_models and can_run(job, quantize="nf4"):
         cure = 'Load them with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4").'
         fix = Fix({"quantize": "nf4"})
         yield _lead(job, "unquantized_weights", frozen, "are not quantized", cure, fix)

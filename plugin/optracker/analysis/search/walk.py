@@ -149,8 +149,13 @@ class _Walk:
         for recipe in _most_frugal(cell):
             if cell.outcome is not None:
                 return
-            if trial := self._predicted(cell, recipe):
+            if (trial := self._predicted(cell, recipe)) and not self._may_lack_host(cell, trial):
                 cell.outcome = trial
+
+    def _may_lack_host(self, cell: Cell, trial: Trial) -> bool:
+        """Offload that the search itself brings in needs a host that is known to have room."""
+        is_own = "offload" in cell.choice.what_if or trial.recipe.offload == self._space.job.offload
+        return trial.prediction.host_may_overflow and not is_own
 
     def _visit(self, cell: Cell, recipe: Recipe) -> None:
         """Learn more about a recipe, by the cheapest means first, while it has a chance."""
@@ -176,9 +181,7 @@ class _Walk:
             return
         if step.memory is not None:
             cell.memory.learn(recipe, gpus, step.memory)
-        # No recipe cures growth, so only the peak counts. New offload needs a host with room.
-        is_own = "offload" in cell.choice.what_if or recipe.offload == self._space.job.offload
-        if not step.peak_overflows and (is_own or not step.host_may_overflow):
+        if not (step.peak_overflows or self._may_lack_host(cell, trial)):  # no recipe cures growth
             effort = self._effort(recipe, gpus) + _TIGHT_EFFORT * step.tight
             weight = (TIGHT_PENALTY if step.tight else 1) / recipe.global_batch(gpus)
             times_ms = step.fed_step_ms * weight, step.run_time_ms * weight
