@@ -7,7 +7,6 @@ from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.errors import OpTrackerError
 from optracker.prediction.fix import Fix
 from optracker.prediction.passes.offload.feature import library_of
-from optracker.prediction.predictor import predict_fixed
 
 
 @finding
@@ -22,16 +21,15 @@ def needless_offload(job: Job) -> Iterator[Lead]:
             cures["none"] = "Remove offload_optimizer and offload_param from DeepSpeed's config."
             cures["optimizer"] = "Remove offload_param from DeepSpeed's config."
     for value, cure in cures.items():
-        fix = Fix({"offload": value})
         try:
-            without = predict_fixed(job.trace, step.device, fix, step.anchored, job.what_if)
+            without = job.step_with(offload=value)
         except OpTrackerError:  # A step that offloaded on a GPU does not tell.
             return
-        if without.over(step.length).fits and not without.tight:
+        if without.fits and not without.tight:
             what = "it" if value == "none" else "offloading the weights"
             cause = (
                 f"Offload adds {units.figure(step.exposed_offload_ms, 2)} ms to the step, and "
                 f"without {what} the job fits in {units.gib(without.peak_memory_bytes or 0)} GiB."
             )
-            yield Lead("needless_offload", cause, cure, fix)
+            yield Lead("needless_offload", cause, cure, Fix({"offload": value}))
             return
