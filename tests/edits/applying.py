@@ -29,7 +29,9 @@ def apply(text, script):
             assert heading["file"] == script
             source.change(int(heading["line"] or 0), heading["words"], body)
         elif words.startswith("Arguments of"):
-            source.change(source.line_with(words.split()[-1][:-1]), f"a{words[1:-1]}", body)
+            callee = words.split()[-1].rstrip(":")
+            for line in source.lines_with(callee):
+                source.change(line, f"arguments of {callee}", body)
         elif words.startswith("Keys of"):
             file = words.removeprefix("Keys of ").rstrip(":")
             _set_keys(Path(file.replace("DeepSpeed's config", "deepspeed.json")), body)
@@ -87,9 +89,8 @@ class _Source:
             ends = (n.end_lineno for n in ast.walk(self._tree()) if getattr(n, "lineno", 0) == line)
             self._after[max(ends)].append((self._depth(line), body))
 
-    def line_with(self, callee):
-        (line,) = (number for number, text in enumerate(self._lines) if f"{callee}(" in text)
-        return line
+    def lines_with(self, callee):
+        return [number for number, text in enumerate(self._lines) if f"{callee}(" in text]
 
     def __str__(self):
         lines, ends = [], []

@@ -48,8 +48,7 @@ def write_trainer(change: Change) -> None:
         new, old = change.values("fused_kernels")
         set_to("use_liger_kernel", bool(new), True if old and not new else UNKNOWN, NEEDS_GPU)
         if new == "loss" or (new and old):
-            kernels = liger.ONLY_THE_LOSS if new == "loss" else {}
-            set_to("liger_kernel_config", kernels, untested=NEEDS_GPU)
+            _choose_kernels(change)
     loads_shards = expert_parallel.is_used(change)
     if change.arguments.get("fsdp") and (loads_shards or not change.shards):
         set_to("fsdp", "", untested=BY_VERSION)
@@ -98,13 +97,23 @@ def write_accelerate(change: Change) -> None:
     _distribute(change)
 
 
+def _choose_kernels(change: Change) -> None:
+    """No flag takes this setting. The Trainer reads it when training starts."""
+    kernels = liger.ONLY_THE_LOSS if change.new.fused_kernels == "loss" else ""
+    line = f"{_trainer(change)}.args.liger_kernel_config = dict(\n    {kernels}\n)"
+    change.sheet.edit("model", "add before this line", line, elsewhere="add before train")
+
+
+def _trainer(change: Change) -> str:
+    return change.names.get("model", "trainer").removesuffix(".model")
+
+
 def _average_loss(change: Change) -> None:
     """The Trainer adds up the losses of a model that takes `num_items_in_batch` and ignores it."""
     new, old = (each.accumulation * each.ranks for each in (change.new, change.job))
     if new == old or "ignores_num_items" not in change.arguments:
         return
-    trainer = change.names.get("model", "trainer").removesuffix(".model")
-    line = f"{trainer}.model_accepts_loss_kwargs = False  # or the batches' losses add up"
+    line = f"{_trainer(change)}.model_accepts_loss_kwargs = False  # or the batches' losses add up"
     change.sheet.edit("model", "add before this line", line, elsewhere="add before train")
     if old > 1:
         change.sheet.advise(f"Until now, the job's gradients were {old} times too large.")

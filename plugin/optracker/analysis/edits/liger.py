@@ -9,7 +9,7 @@ from optracker.prediction.features import FEATURES
 from optracker.trace import Trace
 from optracker.trace.caching import computed_once
 
-ONLY_THE_LOSS = dict.fromkeys(("rope", "rms_norm", "layer_norm", "swiglu", "geglu"), False)
+ONLY_THE_LOSS = "rope=False, rms_norm=False, layer_norm=False, swiglu=False, geglu=False"
 
 # In a finished model of these types, liger-kernel 0.8 leaves the loss or most layers as they are.
 _PARTLY_PATCHED = ("granite", "internvl", "llama4", "llava", "nemotron", "pixtral", "smolvlm")
@@ -72,8 +72,8 @@ def lines(change: Change) -> Iterator[str]:
     if patches:
         imported = "from liger_kernel.transformers import _apply_liger_kernel_to_instance"
         change.sheet.define("model", imported)
-        kept = ", ".join(f"{name}=False" for name in ONLY_THE_LOSS)
-        given = f"\n    decoder, {kept}\n" if change.new.fused_kernels == "loss" else "decoder"
+        is_loss = change.new.fused_kernels == "loss"
+        given = f"\n    decoder, {ONLY_THE_LOSS}\n" if is_loss else "decoder"
         yield f"_apply_liger_kernel_to_instance({given})  # untested: {NEEDS_GPU}"
     if _leaves_head_sharded(change):
         change.sheet.define("model", "from torch.distributed.fsdp import FSDPModule")

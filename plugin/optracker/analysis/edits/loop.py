@@ -50,8 +50,7 @@ def set_own_fsdp2(change: Change) -> None:
     if change.differs("offload"):
         policy = "OffloadPolicy" if change.new.offload == "none" else "CPUOffloadPolicy"
         sheet.define("fully_shard", f"from torch.distributed.fsdp import {policy}")
-        sheet.argument("fully_shard", "fully_shard", "offload_policy", Code(f"{policy}()"))
-        sheet.advise("Give every call of fully_shard the same offload_policy.")
+        sheet.argument("units", "every call of fully_shard", "offload_policy", Code(f"{policy}()"))
 
 
 def _accumulate(change: Change) -> None:

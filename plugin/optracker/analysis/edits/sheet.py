@@ -1,7 +1,6 @@
 """The changes to a script, and their text: Python, with a comment that says where each goes."""
 
 import json
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -66,8 +65,7 @@ class Sheet:
 
     def flag(self, name: str, new: Any, old: Any = UNKNOWN, untested: str = "") -> None:
         heading = _Heading(True, "", 0, f"flags of {self.script}")
-        text = shlex.quote(json.dumps(new)) if isinstance(new, dict) else new
-        self._set(heading, f"--{name} {text}", new, old, untested)
+        self._set(heading, f"--{name} {new}", new, old, untested)
 
     def edit(self, role: str, words: str, *lines: str, elsewhere: str = "") -> None:
         """Say what to do at a line. `elsewhere` are the words for when that line is unknown."""
@@ -143,8 +141,6 @@ def _merged(imports: Iterable[str]) -> list[str]:
 
 
 def _python(value: Any) -> str:
-    if isinstance(value, dict):
-        return str(value).replace("'", '"')
     return json.dumps(value) if type(value) is str else str(value)
 
 
