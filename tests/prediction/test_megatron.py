@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 
+import moe_models
 import what_if_models as models
 from dry_models import Lit
 from optracker import dry_run, get_device, predict
@@ -131,3 +132,14 @@ def test_a_folded_graph_predicts_what_the_whole_one_does(framework, what_ifs):
     step = predict(folded, "H100", **RECIPE | what_ifs)
     assert step.run_time_ms == pytest.approx(expected.run_time_ms, rel=0.01)
     assert step.memory.peak_bytes == pytest.approx(expected.memory.peak_bytes, rel=0.01)
+
+
+def test_experts_that_are_divided_stay_whole_and_their_gradients_are_summed():
+    options = resolve_options(moe_models.mixture(), gpus=8, tensor_parallel=2, expert_parallel=4)
+    graph = pipeline.graph_after(
+        moe_models.mixture(), 0, options, get_device("H100"), "tensor_parallel"
+    )
+    own_bytes = 2 * (8 // 4) * 2 * 2 * moe_models.WIDTH * moe_models.INNER  # of both blocks
+    held = (v for v in graph.values if v.role == "parameter" and v.expert_gpus > 1)
+    sums = (c for c, *_ in collectives_of(graph) if c.kind == "all_reduce" and c.group.gpus == 2)
+    assert sum(v.size_bytes for v in held) == sum(c.size_bytes for c in sums) == own_bytes
