@@ -34,7 +34,7 @@ FUSED = {False: 0, "loss": 1, True: 2}
 RECOMPUTED = {"none": 0, "selective": 1, "full": 2}
 COMPILED = {False: 0, "blocks": 1, True: 2, "reduce-overhead": 3}
 
-_CONSTRAINING = ("gpus", "nodes", "precision", "quantize", "sequence_parallel")
+_CONSTRAINING = ("gpus", "nodes", "precision", "quantize", "sequence_parallel", "sequence_length")
 _STEPWISE_DEGREES = ("expert_parallel", "context_parallel", "pipeline_parallel")
 _FOLLOWING = ("checkpointing", "strategy")  # what freed memory may let a job do without
 _MOST_DIVISOR = 4096

@@ -82,7 +82,7 @@ def _labelled(call: Call, specs: list[TensorSpec], result: TensorSpec) -> _Label
     elif kinds <= {*_POINTWISE} and layout.common_shape(s.shape for s in specs) == result.shape:
         for position, spec in (*enumerate(specs), (RESULT, result)):
             yield from _from_the_right(position, spec)
-    elif rank != len(first.shape) or "reshape" in name:
+    elif (rank != len(first.shape) and first.numel) or "reshape" in name:  # a cache starts empty
         yield from _of_other_rank(first, result)
     else:
         yield from _of_same_rank(name, specs, result)
