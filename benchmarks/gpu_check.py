@@ -198,6 +198,8 @@ def main(arguments: list[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # makes cuBLAS reproducible
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":  # On some CPUs, oneDNN fails on an LSTM in bf16.
+        torch.backends.mkldnn.enabled = False
     hardware = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     gpu = args.gpu or (hardware if device == "cuda" else "H100")
     try:

@@ -67,7 +67,7 @@ def from_config(kind, task="AutoModelForCausalLM", **changes):
 
     sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "vocab_size": VOCABULARY}
     sizes |= {"num_attention_heads": HEADS, "num_key_value_heads": 2, "num_hidden_layers": 1}
-    sizes |= {"max_position_embeddings": POSITIONS, "use_cache": False}
+    sizes |= {"max_position_embeddings": POSITIONS}
     config = transformers.AutoConfig.for_model(kind, **sizes | changes)
     return getattr(transformers, task).from_config(config)
 

@@ -130,7 +130,8 @@ def _isolated() -> Iterator[None]:
     try:
         with warnings.catch_warnings(), patch.dict(os.environ, HF_HUB_OFFLINE="1"):
             warnings.simplefilter("ignore")
-            yield
+            with torch.backends.mkldnn.flags(enabled=False):  # It has no bf16 LSTM on some CPUs.
+                yield
     finally:
         logging.disable(logging.NOTSET)
         torch.set_float32_matmul_precision(precision)

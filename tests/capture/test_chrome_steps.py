@@ -47,7 +47,7 @@ def test_updates_divide_a_profile_without_marks(batches):
     assert one.notes == ()
     assert counts(many, "aten::linear") in ([batches] * 12, [batches] * 11)  # less a slow first
     assert "12 rounds of the optimizer are taken as 12 steps" in many.notes[0]
-    assert predict(many, "T4").run_time_ms == pytest.approx(predict(one, "T4").run_time_ms, rel=0.1)
+    assert predict(many, "T4").fed_step_ms == pytest.approx(predict(one, "T4").fed_step_ms, rel=0.1)
 
 
 def test_a_first_step_that_makes_the_optimizers_state_is_left_out():

@@ -361,3 +361,9 @@ def test_lightning_gathers_from_every_rank():
     )
 
     assert calls(trace, "aten::matmul")[0].inputs[1].shape == (8, 4 * 16)
+
+
+def test_clipping_takes_all_gradients_at_once_as_it_does_for_real_tensors():
+    clips = "y.sum().backward(); nn.utils.clip_grad_norm_(model.parameters(), 1.0)"
+    trace = traced(TRAIN.replace("y.sum().backward()", clips))
+    assert len(calls(trace, "aten::_foreach_norm")) == len(calls(trace, "aten::_foreach_mul_")) == 1

@@ -109,13 +109,13 @@ def test_curves_and_a_second_answer_reach_mlflow_during_training(store, monkeypa
         running = [p for p in psutil.Process().children() if p.status() != psutil.STATUS_ZOMBIE]
         return [p for p in running if early_answer.__name__ in p.cmdline()]
 
-    def has_printed(summaries):
+    def has_printed(words):
         assert len(helpers()) <= 1
         printed.append(capsys.readouterr().out)
-        return "".join(printed).count("Files:") == summaries
+        return words in " ".join("".join(printed).split())
 
     def look():
-        wait_until(lambda: has_printed(1) and curve(store))
+        wait_until(lambda: has_printed("Files:") and curve(store))
         run = callback._fit
         run.note_reading(Reading(1000, 992, 5.0, (), None, None))
         wait_until(lambda: curve(store)[-1] == (1000, 5.0))
@@ -124,8 +124,7 @@ def test_curves_and_a_second_answer_reach_mlflow_during_training(store, monkeypa
         run.trace = replace(run.trace, facts=replace(run.trace.facts, occasional_costs=(cost,)))
         run.publish(None, "RUNNING")
         assert load_trace("out/trace.json.gz").facts.occasional_costs == (cost,)
-        wait_until(lambda: has_printed(2))
-        assert "saving a checkpoint takes 900 ms" in " ".join("".join(printed).split())
+        wait_until(lambda: has_printed("a checkpoint takes 900 ms"))
 
     with our_warnings() as messages:
         fit([callback], at_step(9, look))

@@ -123,7 +123,7 @@ def test_the_end_brings_the_answer_up_to_date(store, capsys, monkeypatch):
     waiting = at_step(8, lambda: wait_until(lambda: "Files:" in capsys.readouterr().out))
     fit([callback := OpTrackerCallback(targets=[], output_dir="out")], waiting, growing)
     assert load_trace("out/trace.json.gz").steps == callback.trace.steps == [5, 6, 7, 9]
-    assert capsys.readouterr().out.count("Files:") == 1
+    assert capsys.readouterr().out.count("what has changed since the summary") == 1
     (run,) = runs(store)
     assert run.data.metrics["predicted_step_ms"] == callback.predictions["H100"].run_time_ms
 

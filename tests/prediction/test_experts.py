@@ -222,7 +222,10 @@ def test_the_example_has_128_experts_of_which_each_token_visits_eight(tmp_path):
 
     assert expert_count(trace) == 128
     trace = replace(trace, facts=replace(trace.facts, balanced_routing=True))
-    assert all_to_alls(trace, gpus=8, accumulation=1, expert_parallel=8) == {32_768 * 8 * 2048 * 2: 6, 128 * 8: 2}
+    assert all_to_alls(trace, gpus=8, accumulation=1, expert_parallel=8) == {
+        32_768 * 8 * 2048 * 2: 6,
+        128 * 8: 2,
+    }
 
 
 def test_transformers_fallback_for_a_grouped_matmul_costs_as_torchs_own():

@@ -320,7 +320,7 @@ def test_products_that_autocast_leaves_in_fp32_are_named_and_lower_the_mfu():
     left, right = TensorSpec((4096, 1024), "float32"), TensorSpec((8, 1024, 4096), "float32")
     experts = Operation(Call("aten::_grouped_mm", (left, right)), 0, "forward")
     step = predict(Trace((Step(0, (experts,)),)), "A100", precision="bf16-mixed")
-    assert any("aten::_grouped_mm" in note and "bf16-true" in note for note in step.notes)
+    assert list(step.fp32_ms) == ["aten::_grouped_mm"]
     assert step.peak_tflops == step.device.peak_tflops["bfloat16"]
 
 

@@ -21,6 +21,11 @@ Obstacle = Literal["data", "host_work", "syncs", "host", "communication"]
 _LONGEST_RUN_STEPS = 1_000_000  # that a run of unknown length is feared to have
 
 
+def sure_host_bytes(device: Device, gpus_per_node: int) -> float:
+    """A host whose memory is unknown is taken to have at least as much as its GPUs."""
+    return (device.host_memory_gib or device.memory_gib * gpus_per_node) * 2**30
+
+
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Prediction:
     """One iteration on one kind of GPU.
@@ -90,12 +95,6 @@ class Prediction:
     def host_overflows(self) -> bool:
         """Whether that exceeds the instance's memory. It is False where that is unknown."""
         return self.host_memory_bytes > (self.device.host_memory_gib or math.inf) * 2**30
-
-    @property
-    def host_may_overflow(self) -> bool:
-        """Whether the host's memory is unknown, and offload needs more than its GPUs have."""
-        sure_bytes = self.device.memory_gib * 2**30 * self.options.gpus_per_node
-        return self.device.host_memory_gib is None and self.host_memory_bytes > sure_bytes
 
     @cached_property
     def operations(self) -> OperationList[PredictedOperation]:
@@ -178,7 +177,8 @@ class Prediction:
     def fit_doubts(self) -> tuple[str, ...]:
         """What is unmodelled or unknown, and may overturn what the modelled memory says."""
         doubts = self.may_need_less if self.overflows else self.may_need_more
-        if self.host_may_overflow and not self.overflows:
+        room_bytes = sure_host_bytes(self.device, self.options.gpus_per_node)
+        if self.host_memory_bytes > room_bytes and not self.overflows:
             doubts = (*doubts, "the host's memory")
         if self.fills_up and self.run_steps is None:
             return (*doubts, "the run's length")

@@ -152,6 +152,16 @@ class MemoryBound:
         self._state_bytes = (0.0, 0.0, 0.0)  # unsharded, in the order of `Shards`
         self._activations: dict[Recipe, int] = {}
         self._lines: dict[Hashable, list[tuple[Recipe, Memory]]] = defaultdict(list)
+        self._host_bytes: dict[str, float] = {}  # over all nodes, by the kind of offload
+
+    def learn_host(self, step: Prediction) -> None:
+        offload, size_bytes = step.options.offload, step.host_memory_bytes * step.options.nodes
+        if offload != "none":
+            self._host_bytes[offload] = min(self._host_bytes.get(offload, math.inf), size_bytes)
+
+    def least_host_bytes(self, recipe: Recipe, nodes: int) -> float:
+        """The hosts share the offloaded state. Only its buffers differ between recipes."""
+        return _SURE * self._host_bytes.get(recipe.offload, 0.0) / nodes
 
     def learn(self, recipe: Recipe, gpus: int, memory: Memory) -> None:
         if recipe.compile == "reduce-overhead":  # whose graphs keep a pool of their own

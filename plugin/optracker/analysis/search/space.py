@@ -126,6 +126,7 @@ class Space:
         values, gpus = self._open(choice), choice.what_if["gpus"]
         fused = max(values["fused_kernels"], key=FUSED.__getitem__)
         near = self._near(values, start) | {"fused_kernels": [fused], "offload": values["offload"]}
+        near["checkpointing"] = [start.checkpointing]
         splits = [
             {name: [max((n for n in values[name] if gpus % n == 0), default=1)]}
             for name in ("context_parallel", "pipeline_parallel")

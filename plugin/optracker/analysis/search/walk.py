@@ -13,6 +13,7 @@ from optracker.analysis.search.cell import Cell, Fitting, Trial, cells_of, given
 from optracker.analysis.search.space import COMPILED, FUSED, RECOMPUTED, Choice, Space
 from optracker.errors import OpTrackerError
 from optracker.prediction import Prediction, predict
+from optracker.prediction.result import sure_host_bytes
 from optracker.trace import Trace
 from optracker.trace.collector import collector_paused
 
@@ -149,13 +150,19 @@ class _Walk:
         for recipe in _most_frugal(cell):
             if cell.outcome is not None:
                 return
-            if (trial := self._predicted(cell, recipe)) and not self._may_lack_host(cell, trial):
+            least_bytes = cell.memory.least_host_bytes(recipe, cell.choice.what_if["nodes"])
+            if self._lacks_host(cell, recipe, least_bytes):
+                continue
+            trial = self._predicted(cell, recipe)
+            if trial and not self._lacks_host(cell, recipe, trial.prediction.host_memory_bytes):
                 cell.outcome = trial
 
-    def _may_lack_host(self, cell: Cell, trial: Trial) -> bool:
+    def _lacks_host(self, cell: Cell, recipe: Recipe, size_bytes: float) -> bool:
         """Offload that the search itself brings in needs a host that is known to have room."""
-        is_own = "offload" in cell.choice.what_if or trial.recipe.offload == self._space.job.offload
-        return trial.prediction.host_may_overflow and not is_own
+        device, given, _ = cell.choice
+        if "offload" in given or recipe.offload == self._space.job.offload:
+            return False
+        return size_bytes > sure_host_bytes(device, math.ceil(given["gpus"] / given["nodes"]))
 
     def _visit(self, cell: Cell, recipe: Recipe) -> None:
         """Learn more about a recipe, by the cheapest means first, while it has a chance."""
@@ -171,17 +178,22 @@ class _Walk:
             return
         if cell.memory.least_bytes(recipe, gpus) > cell.choice.device.memory_gib * units.GIB:
             return
+        nodes = cell.choice.what_if["nodes"]
+        if self._lacks_host(cell, recipe, cell.memory.least_host_bytes(recipe, nodes)):
+            return
         if self._probed(cell, recipe) and is_put_off():
             return
         if (trial := self._predicted(cell, recipe)) is None:
             return
         step = trial.prediction
         cell.time.learn(recipe, gpus, step)
+        cell.memory.learn_host(step)
         if is_put_off():  # so its memory need not be counted
             return
         if step.memory is not None:
             cell.memory.learn(recipe, gpus, step.memory)
-        if not (step.peak_overflows or self._may_lack_host(cell, trial)):  # no recipe cures growth
+        lacks_host = self._lacks_host(cell, recipe, step.host_memory_bytes)
+        if not (step.peak_overflows or lacks_host):  # no recipe cures growth
             effort = self._effort(recipe, gpus) + _TIGHT_EFFORT * step.tight
             weight = (TIGHT_PENALTY if step.tight else 1) / recipe.global_batch(gpus)
             times_ms = step.fed_step_ms * weight, step.run_time_ms * weight

@@ -64,5 +64,5 @@ class Exchanges:
 
 
 def _regrouping(elements: float, dtype: str) -> Action:
-    work = streaming("gather", elements, dtype, passes=2)
+    work = streaming("elementwise", elements, dtype, passes=2)  # whole rows move, as in a copy
     return replace(Action.of(_REGROUPING.name, work), dispatch="operator")
