@@ -72,9 +72,10 @@ def _order(recipe: Recipe, choice: Choice) -> tuple[Any, ...]:
 
 
 def _frugality(recipe: Recipe, gpus: int) -> tuple[Any, ...]:
+    """A layout that was tried and did not help is not worth showing in the nearest row."""
     return (
         *(Shards.of(recipe, gpus), -recipe.tensor_parallel, recipe.strategy == "fsdp"),
-        *(recipe.context_parallel, recipe.pipeline_parallel, FUSED[recipe.fused_kernels]),
+        *(-recipe.context_parallel, -recipe.pipeline_parallel, FUSED[recipe.fused_kernels]),
         *(RECOMPUTED[recipe.checkpointing], -recipe.batch_size),
         *(
             recipe.optimizer == "fused",
