@@ -95,8 +95,8 @@ def test_a_gpu_without_bf16_is_advised_fp16():
 
 
 def test_a_step_that_does_not_fit_gets_the_fewest_changes_that_do():
-    def verdict(memory_gib):
-        device = replace(get_device("L4"), memory_gib=memory_gib)
+    def verdict(host_memory_gib):
+        device = replace(get_device("L4"), memory_gib=2.6, host_memory_gib=host_memory_gib)
         return assess(gpt(), Settings(device=device, targets=[])).verdict
 
     trace = dry_run(lambda: Regressor(1024, 8), lambda: torch.empty(2**20, 1024))  # 4 GiB a layer
@@ -104,7 +104,8 @@ def test_a_step_that_does_not_fit_gets_the_fewest_changes_that_do():
     batch, count = map(int, re.search(r"With batch (\d+) x (\d+) it would fit, in", found).groups())
     assert batch * count == 2**20
     assert predict(trace, "L4", batch_size=batch, accumulation=count).fits
-    assert re.search(r"With FSDP.* it would fit on \d+ GPUs", verdict(2.6))
+    assert re.search(r"With FSDP.* it would fit on \d+ GPUs", verdict(1))
+    assert "weights offloaded it would fit, in" in verdict(16)
 
 
 def test_host_bound_steps_are_advised_cuda_graphs_at_their_predicted_gain():

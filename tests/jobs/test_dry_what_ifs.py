@@ -72,6 +72,7 @@ def test_liger_needs_no_package(script, fused):
     assert "liger_kernel" not in sys.modules or sys.modules["liger_kernel"].__file__
 
 
+@pytest.mark.slow
 @pytest.mark.trainers
 def test_under_trl_liger_leaves_the_loss_to_trls_own_chunks():
     script = """

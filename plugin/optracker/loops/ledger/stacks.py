@@ -163,6 +163,8 @@ def _untracked_branches(place: Place, uses: Mapping[Line, LineUse]) -> Iterator[
     """The callers' lines that no tracked step ran, in functions that one did."""
     for code, number in place.callers:
         file = code.co_filename
+        if file.startswith("<"):  # Many pieces of code share a name such as "<string>".
+            continue
         if (file, number) not in uses and any((file, n) in uses for *_, n in code.co_lines()):
             yield Owner(
                 "unexplained", None if "<" in code.co_name else code.co_name, (file, number)
