@@ -33,4 +33,5 @@ arguments = TrainingArguments(
     bf16=True,
     gradient_checkpointing=True,
 )
-Trainer(model, arguments, train_dataset=samples).train()
+trainer = Trainer(model, arguments, train_dataset=samples)
+trainer.train()

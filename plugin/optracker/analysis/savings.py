@@ -100,13 +100,15 @@ def best_saving(plan: Plan, progress: Progress[Any] = iter) -> Saving | None:
 
 
 def other_framework(plan: Plan, lists: Lists, progress: Progress[Any] = iter) -> Saving | None:
-    """Search the leading row's GPU again, with the layouts that the job's framework lacks."""
+    """Search the leading row's GPUs again, with the layouts that the job's framework lacks."""
     trace, leading = plan.trace, plan.listed[0]
     if leading.gpus == 1 and plan.best:
         return None
     settings = replace(plan.settings, device=leading.prediction.device, targets=())
     given = {*lists, *settings.what_ifs}
     found = []
+    if plan.best and "gpus" not in given and not mixing(trace):
+        lists = {**lists, "gpus": [leading.gpus]}
     with suppress(OpTrackerError):
         row = search(trace, settings, lists, progress=progress, any_framework=True).best
         if row is not None:
