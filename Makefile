@@ -22,7 +22,7 @@ test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow and not vision"
 
 test-slow: $(VENV)/.installed-dev
-	$(PYTEST) -m "slow and not vision and not trainers"
+	$(PYTEST) --no-loadscope-reorder -m "slow and not vision and not trainers"
 
 test-vision: $(VENV)/vision
 	PYTHONPATH=$(abspath $<):tests $(BIN)/pytest -p torchvision_beside_cpu -m vision

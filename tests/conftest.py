@@ -44,6 +44,13 @@ def measurements():
     return folder
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    longest = ("test_printed_changes", "test_docs", "test_oracle", "test_gpu_check")
+    ranks = {name: rank for rank, name in enumerate((*longest, "test_distributed"))}
+    items.sort(key=lambda i: ranks.get(i.path.stem, 9) if i.get_closest_marker("slow") else 9)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

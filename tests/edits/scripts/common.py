@@ -55,6 +55,7 @@ def make_model():
     sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "vocab_size": VOCABULARY}
     heads = {"num_hidden_layers": 8, "num_attention_heads": 16 if IS_LARGE else 4}
     decoder = LlamaForCausalLM(LlamaConfig(**sizes, **heads, initializer_range=0.2))
+    decoder.config.use_cache = kind != "lora, unpadded"
     if kind == "lora, on bf16":  # peft keeps the adapters in fp32
         decoder.bfloat16()
     if kind == "lora, checkpointed":

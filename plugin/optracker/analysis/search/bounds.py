@@ -50,6 +50,11 @@ def _line(recipe: Recipe, gpus: int) -> Hashable:
     return gpus, unordered._replace(batch_size=1, accumulation=1)
 
 
+def _hosted(recipe: Recipe) -> Hashable:
+    """What decides how much offload keeps on the hosts."""
+    return recipe.offload, recipe.strategy, recipe.optimizer, recipe.accumulation > 1
+
+
 def _as_tuned(first: Recipe, second: Recipe) -> bool:
     fused = first.optimizer in (second.optimizer, "fused")
     return fused and COMPILED[first.compile] >= COMPILED[second.compile]
@@ -152,16 +157,15 @@ class MemoryBound:
         self._state_bytes = (0.0, 0.0, 0.0)  # unsharded, in the order of `Shards`
         self._activations: dict[Recipe, int] = {}
         self._lines: dict[Hashable, list[tuple[Recipe, Memory]]] = defaultdict(list)
-        self._host_bytes: dict[str, float] = {}  # over all nodes, by the kind of offload
+        self._host_bytes: dict[Hashable, float] = {}  # over all nodes
 
-    def learn_host(self, step: Prediction) -> None:
-        offload, size_bytes = step.options.offload, step.host_memory_bytes * step.options.nodes
-        if offload != "none":
-            self._host_bytes[offload] = min(self._host_bytes.get(offload, math.inf), size_bytes)
+    def learn_host(self, recipe: Recipe, step: Prediction) -> None:
+        if recipe.pipeline_parallel == 1:  # whose fullest node has more than its share
+            self._host_bytes[_hosted(recipe)] = step.host_memory_bytes * step.options.nodes
 
     def least_host_bytes(self, recipe: Recipe, nodes: int) -> float:
-        """The hosts share the offloaded state. Only its buffers differ between recipes."""
-        return _SURE * self._host_bytes.get(recipe.offload, 0.0) / nodes
+        """The hosts share the offloaded state, however many GPUs they have."""
+        return self._host_bytes.get(_hosted(recipe), 0.0) / nodes
 
     def learn(self, recipe: Recipe, gpus: int, memory: Memory) -> None:
         if recipe.compile == "reduce-overhead":  # whose graphs keep a pool of their own

@@ -110,16 +110,21 @@ class Space:
         return [recipe for recipe, count in unmet.items() if count == fewest]
 
     def steps(self, choice: Choice, start: Recipe, resize: bool) -> list[Recipe]:
-        """The recipes with one of `STEPWISE` changed, and what that may allow or call for."""
+        """The recipes with at most one of `STEPWISE` changed, and what that may allow.
+
+        A change may double the batch. The step after it tries every batch.
+        """
         values = self._open(choice)
         near = self._near(values, start)
-        changed = (
-            near | {name: [value]}
-            for name in STEPWISE
-            for value in values[name]
-            if value != getattr(start, name)
-        )
-        return self._no_harder(choice, changed, start, resize)
+        changed = (near | {name: [value]} for name in STEPWISE for value in values[name])
+
+        def is_worth_trying(recipe: Recipe) -> bool:
+            if recipe.context_parallel > start.context_parallel:  # or a smaller batch would do
+                return recipe.batch_size == start.batch_size == 1
+            is_same = all(getattr(recipe, name) == getattr(start, name) for name in STEPWISE)
+            return is_same or recipe.batch_size <= 2 * start.batch_size
+
+        return list(filter(is_worth_trying, self._no_harder(choice, changed, start, resize)))
 
     def frugal(self, choice: Choice, start: Recipe, resize: bool) -> list[Recipe]:
         """Recipes that take several of `STEPWISE` as far as they go. `start` does not fit."""
@@ -161,8 +166,10 @@ class Space:
     ) -> list[Recipe]:
         """The recipes of these spaces that have no more obstacles than `start`."""
         most = self._obstacles(start, self._base(choice), choice.device)
-        unmet = (self._combined(choice, values, resize) for values in spaces)
-        return [recipe for each in unmet for recipe, count in each.items() if count <= most]
+        unmet: dict[Recipe, int] = {}
+        for values in {repr(each): each for each in spaces}.values():
+            unmet |= self._combined(choice, values, resize)
+        return [recipe for recipe, count in unmet.items() if count <= most]
 
     def _combined(self, choice: Choice, values: Alternatives, resize: bool) -> dict[Recipe, int]:
         """Every combination that the GPUs can hold, with its number of obstacles."""

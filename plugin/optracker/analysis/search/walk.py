@@ -188,7 +188,7 @@ class _Walk:
             return
         step = trial.prediction
         cell.time.learn(recipe, gpus, step)
-        cell.memory.learn_host(step)
+        cell.memory.learn_host(recipe, step)
         if is_put_off():  # so its memory need not be counted
             return
         if step.memory is not None:
