@@ -11,7 +11,7 @@ TORCHVISION ?= torchvision==0.28.0
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-slow test-vision test-trainers test-all lint install
+.PHONY: demo test test-slow test-vision test-trainers test-benchmarks test-all lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/optracker train model=gpt model.batch_size=32 optracker.total_steps=100000 \
@@ -22,7 +22,7 @@ test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow and not vision"
 
 test-slow: $(VENV)/.installed-dev
-	$(PYTEST) --no-loadscope-reorder -m "slow and not vision and not trainers"
+	$(PYTEST) --no-loadscope-reorder -m "slow and not (vision or trainers or benchmark)"
 
 test-vision: $(VENV)/vision
 	PYTHONPATH=$(abspath $<):tests $(BIN)/pytest -p torchvision_beside_cpu -m vision
@@ -30,7 +30,10 @@ test-vision: $(VENV)/vision
 test-trainers: $(VENV)/trainers
 	PYTHONPATH=$(abspath $<) $(BIN)/pytest -m trainers tests/edits tests/jobs/test_dry_what_ifs.py tests/prediction/test_offload.py
 
-test-all: test test-slow test-vision test-trainers
+test-benchmarks: $(VENV)/.installed-dev
+	$(PYTEST) -m benchmark
+
+test-all: test test-slow test-vision test-trainers test-benchmarks
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -47,7 +50,8 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet $(VERSIONS) --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile $(VERSIONS) --editable ".[dev]"
+	-$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib # on all cores; some packages ship broken samples
 	touch $@ $(VENV)/.installed
 
 # These are kept apart, because transformers imports a torchvision that it finds, working or not.

@@ -39,6 +39,7 @@ def test_it_runs_on_a_cpu_with_only_torch_lightning_and_rich():
     assert load_trace("traces/GPT-bf16-mixed.json.gz").facts.plain_step_ms > 0
 
 
+@pytest.mark.benchmark
 def test_twins_are_timed_and_predicted():
     rows = check_bare("--twins", "loss_by_sentence", "blocking_logger", "frozen_in_fp32")
     *timed, absent = (row.split(" | ") for row in rows.splitlines()[-3:])
@@ -58,6 +59,7 @@ def test_lost_kernels_fail_the_check():
     assert gpu_check.kernel_check(file.load()) == "ONLY 3 of 4"
 
 
+@pytest.mark.benchmark
 def test_the_what_ifs_are_run_and_predicted(capsys):
     from real import what_ifs
 

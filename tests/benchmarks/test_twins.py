@@ -36,6 +36,7 @@ def test_the_rates():
 
 
 @pytest.mark.slow
+@pytest.mark.benchmark
 def test_two_pairs_are_scored(capsys):
     score.main(["loss_by_sentence", "activation_statistics"])
     assert capsys.readouterr().out.count(": 2 of 2 (100%)") == 3

@@ -15,6 +15,7 @@ def test_a_missed_target_is_marked():
     assert "missed" not in overhead.format_row(overhead.Row("Step", 1.9, "x", 2.0))
 
 
+@pytest.mark.benchmark
 @pytest.mark.parametrize(("part", "rows"), [("untracked", 1), ("step", 2), ("pipeline", 1)])
 def test_it_runs_at_toy_size(part, rows, monkeypatch, tmp_path):
     toy = {"small operators": lambda: overhead.small_operators(layers=1)}
