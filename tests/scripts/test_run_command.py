@@ -128,7 +128,8 @@ def test_a_frameworks_loop_is_predicted_for_its_mix_of_batches(loop, store, monk
     runpy.run_path(script)
     plain = torch.load("weights")
 
-    assert main(["run", "optracker.output_dir=out", "optracker.targets=[]", script]) == 0
+    command = ["run", "optracker.output_dir=out", "optracker.targets=[]", script]
+    subprocess.run([sys.executable, "-m", "optracker", *command], check=True)
 
     torch.testing.assert_close(torch.load("weights"), plain, rtol=0, atol=0)
     trace = load_trace("out/trace.json.gz")
