@@ -57,7 +57,7 @@ class Saving(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing to fix. All its savings are predicted.
+    """A finding is one thing to fix, with its savings.
 
     Attributes:
         message: The cause and the fix.

@@ -50,7 +50,7 @@ class Job:
         return self._typical[1].graph
 
     def graph_after(self, what_if: str = "torch_version") -> Graph:
-        """That step as a `Pass` with this `after` gets it."""
+        """The most typical step's graph, after the passes of this what-if have run."""
         step = self.step
         return graph_after(self.trace, self._typical[0], step.options, step.device, what_if)
 

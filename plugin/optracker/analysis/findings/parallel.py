@@ -16,7 +16,7 @@ _NOTABLE_SHARE = 0.03
 
 @finding
 def long_sequence(job: Job) -> Iterator[Lead]:
-    """One sample is too much for a GPU, so that no smaller batch helps."""
+    """Advise context parallelism where a batch of one sample does not fit."""
     step, options = job.step, job.step.options
     if not step.gpu_overflows or options.batch_size != 1 or job.keeps_batch or not step.memory:
         return
@@ -38,7 +38,7 @@ def long_sequence(job: Job) -> Iterator[Lead]:
 
 @finding
 def moving_experts(job: Job) -> Iterator[Lead]:
-    """It can be cheaper to send the tokens to the experts than the experts to the tokens."""
+    """Advise expert parallelism where sending tokens costs less than gathering experts."""
     step, options = job.step, job.step.options
     is_exposed = step.exposed_communication_ms >= _NOTABLE_SHARE * step.fed_step_ms
     if options.replicas == 1 or not is_exposed or not (experts := expert_count(job.trace)):
