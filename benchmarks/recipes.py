@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from optracker import Trace, dry_run
+from other_recipes import Makers, kaggle, vgg3d, waveglow
 from workloads import Workload
-
-Makers = tuple[Callable[[], pl.LightningModule], Callable[[], Any]]
 
 
 class Classifier(pl.LightningModule):
@@ -246,4 +245,7 @@ RECIPES: dict[str, Callable[[Workload], Makers]] = {
     "roberta": _roberta,
     "timm": _timm,
     "torchvision": _torchvision,
+    "kaggle_t4": kaggle,
+    "lambda_waveglow": waveglow,
+    "xhmy_3d": vgg3d,
 }

@@ -5,6 +5,8 @@ python benchmarks/refit.py MEASUREMENTS [--cache FOLDER]
 
 import argparse
 import json
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
@@ -17,7 +19,9 @@ from fitting.tables import read_tables
 from optracker import get_device, load_trace
 from optracker.prediction.options import parse_version
 from optracker.prediction.predictor import launches_of
-from optracker.prediction.timing import coefficients
+from optracker.prediction.timing import coefficients, factors
+from optracker.prediction.timing.factors import Factor
+from optracker.prediction.timing.host import TINY_LAYER
 from optracker.prediction.timing.terms import target_of
 
 DEFAULT_CACHE = Path(".cache/traces")
@@ -32,9 +36,13 @@ _WEIGHTS = {
     "llama_bf16": 3,
     "roberta_lightning": 0.1,
     "milabench": 0.5,
+    "kaggle_t4": 4,
+    "lambda_waveglow": 3,
+    "xhmy_3d": 3,
     "own": 2,
     "own_what_ifs": 1,
 }
+_CALIBRATION_WEIGHT = 10
 
 # The traces with shapes: each one's family, and its torch where that is not a current one.
 TRACES = {
@@ -76,15 +84,13 @@ def observe_steps(rows: list[workloads.Row], cache: Path) -> list[Observation]:
         trace = workloads.trace_of(workload, cache)
         for row in alike:
             launches = launches_of(trace, get_device(row.gpu), **row.options)
-            observations.append(observe_step(row, stretches_of(launches)))
+            observations.append(observe_step(row, stretches_of(each for _, each in launches)))
     return observations
 
 
 def observe_step(row: workloads.Row, stretches: list[Stretch]) -> Observation:
     # RoBERTa's steps take twice what their work explains, on host and device alike.
     unexplained = (circumstance("steps of tlkh", 0.7),) if row.source == "tlkh" else ()
-    # Rented GPUs sit in servers, whose cores are slower than those of timm's desktops.
-    desktop = (circumstance("desktop", 0.5),) if row.source == "timm" else ()
     return Observation(
         row.measured_ms,
         target_of(get_device(row.gpu), parse_version(row.options["torch_version"])),
@@ -93,8 +99,29 @@ def observe_step(row: workloads.Row, stretches: list[Stretch]) -> Observation:
         row.source,
         family_of(row),
         factors=unexplained,
-        host_factors=(circumstance(f"host of {row.source}", 0.3, "gpu"), *desktop),
+        host_factors=host_of(row.source),
     )
+
+
+def host_of(source: str) -> tuple[Factor, ...]:
+    # Rented GPUs sit in servers, whose cores are slower than those of timm's desktops.
+    desktop = (circumstance("desktop", 0.5),) if source == "timm" else ()
+    return circumstance(f"host of {source}", 0.3, "gpu"), *desktop
+
+
+def observe_calibrations() -> Iterator[Observation]:
+    """They tie the time that `optracker calibrate` takes of a host to its time in real steps."""
+    from timings.steps import read_steps
+
+    for gpu, layer_us in {(step.gpu, step.layer_launch_us) for step in read_steps()}:
+        yield Observation(
+            layer_us / 1e3,
+            target_of(get_device(gpu), None),
+            [Stretch({}, Counter(TINY_LAYER))],
+            _CALIBRATION_WEIGHT,
+            workloads.OWN,
+            host_factors=(*host_of(workloads.OWN), factors.TINY_LAYER),
+        )
 
 
 def observe_traces(measurements: Path) -> list[Observation]:
@@ -108,7 +135,8 @@ def observe_traces(measurements: Path) -> list[Observation]:
         like = Observation(0, target, [], 25, "traces", family)
         observations += of_kernels(trace.records[0], launches, like)
         if any(part in name for part in _HOST_BOUND):  # the profiler about doubles the host's work
-            on_host = [each._replace(kernels={}) for each in stretches_of(launches)]
+            stretches = stretches_of(each for _, each in launches)
+            on_host = [each._replace(kernels={}) for each in stretches]
             ms, roughly = (trace.run_time_ms or 0) / 2, (circumstance("profiler", 0.5),)
             observations.append(
                 like._replace(ms=ms, stretches=on_host, weight=2, host_factors=roughly)
@@ -124,7 +152,7 @@ def held_out(measurements: Path, cache: Path) -> HeldOut:
     steps = [step for row, step in observed if row.suite != "own_what_ifs"]
     others = [step for row, step in observed if row.suite == "own_what_ifs"]
     others += [*observe_traces(measurements), *read_tables(measurements)]
-    others += [*own_kernels.read(), *own_kernels.read_sustained()]
+    others += [*own_kernels.read(), *own_kernels.read_sustained(), *observe_calibrations()]
     return HeldOut(steps, others)
 
 

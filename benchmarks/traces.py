@@ -185,6 +185,7 @@ def _lowered_vgg() -> list[tuple[Operation, float]]:
     import torch
     import torchvision
 
+    from fitting.observations import kernels_of_operations
     from optracker import dry_run, get_device
     from optracker.integrations.demo import ResNet
     from optracker.prediction.predictor import launches_of
@@ -203,8 +204,10 @@ def _lowered_vgg() -> list[tuple[Operation, float]]:
 
     trace = dry_run(Vgg, lambda: (torch.empty(512, 3, 224, 224), torch.zeros(512).long()))
     # A predicted operation rounds its launches, and a foreach list gives each a fraction of one.
-    pairs = zip(trace.records[0].operations, launches_of(trace, get_device("H100")), strict=True)
-    return [(op, sum(work.launches for work in lowered.works)) for op, lowered in pairs]
+    step = trace.records[0]
+    kernels = kernels_of_operations(step, launches_of(trace, get_device("H100")))
+    pairs = zip(step.operations, kernels, strict=True)
+    return [(op, sum(work.launches for work in works)) for op, works in pairs]
 
 
 def replays(traces: Traces) -> str:

@@ -6,6 +6,7 @@ python benchmarks/workloads.py MEASUREMENTS CACHE    # dry-runs all of them ahea
 import argparse
 import csv
 import gc
+import gzip
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,6 +63,9 @@ _SOURCES = {
     "llama_bf16": "cudnn-frontend",
     "roberta_lightning": "tlkh",
     "milabench": "milabench",
+    "kaggle_t4": "kaggle",
+    "lambda_waveglow": "lambda",
+    "xhmy_3d": "xhmy",
 }
 _STAGES = {"train": "train", "infer": "predict"}
 
@@ -83,7 +87,8 @@ _OWN_FAMILIES = {
 def rows(measurements: Path) -> list[Row]:
     found = []
     for name, read in _READERS.items():
-        with (measurements / f"{name}.csv").open(newline="") as file:
+        opener = gzip.open if name.endswith(".gz") else open
+        with opener(measurements / name, "rt", newline="") as file:
             found += map(read, csv.DictReader(file))
     return found
 
@@ -96,8 +101,7 @@ def own_rows() -> list[Row]:
     for step in read_steps():
         job = step.job
         is_plain = job._replace(precision=job.traced.precision, tf32=False) == job.traced
-        # No what-if compiles block by block, and the fit counts a repeated operator's host once.
-        if job.by_block or not (is_plain or step.is_bound_by_gpu):
+        if job.by_block:  # Its blocks are no what-if.
             continue
         traced = job.traced
         workload = Workload(
@@ -193,13 +197,27 @@ def _milabench(record: Record) -> Row:
     return _row("milabench", family, record, workload, **options)
 
 
+def _other_job(record: Record) -> Row:
+    source, model = record["source"], "_".join(filter(None, (record["model"], record["variant"])))
+    workload = Workload(source, model, "train", int(record["batch"]), int(record["size"]))
+    is_tf32 = record["precision"] == "tf32"
+    options = {
+        "precision": "32-true" if is_tf32 else record["precision"],
+        "tf32": is_tf32,
+        "torch_version": record["torch"] or "2.10",  # the release of that month
+    }
+    family = {"modernbert_base": "bert", "vgg3d": "vgg", "waveglow": "waveglow"}
+    return _row(source, family.get(record["model"], "llama"), record, workload, **options)
+
+
 _READERS: dict[str, Callable[[Record], Row]] = {
-    "steps/transformers_fp32": _transformers_fp32,
-    "steps/llama_bf16": _llama_bf16,
-    "steps/resnet50": _resnet50,
-    "steps/roberta_lightning": _roberta_lightning,
-    "steps/timm_amp": _timm_amp,
-    "recipes/milabench": _milabench,
+    "steps/transformers_fp32.csv": _transformers_fp32,
+    "steps/llama_bf16.csv": _llama_bf16,
+    "steps/resnet50.csv": _resnet50,
+    "steps/roberta_lightning.csv": _roberta_lightning,
+    "steps/timm_amp.csv": _timm_amp,
+    "recipes/milabench.csv": _milabench,
+    "recipes/other_jobs.csv.gz": _other_job,
 }
 
 

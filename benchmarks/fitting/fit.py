@@ -5,13 +5,14 @@ more strongly than a shared one. So a factor moves only as far as the timings de
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
 from fitting.observations import Observation, Stretch
 from optracker.costs import Work
+from optracker.prediction.timing.evidence import class_of
 from optracker.prediction.timing.factors import DECLARED, Factor
 from optracker.prediction.timing.host import host_terms
 from optracker.prediction.timing.kernels import kernel_terms
@@ -24,6 +25,20 @@ _HOST_OVERLAP = 8.0  # a smooth stand-in for the replay: the longer of host and 
 _ITERATIONS = 15
 _MAX_STEP = 0.4
 _WALL = 1e9
+
+
+class MakeUp(NamedTuple):
+    """What the observations' times are made of. The matrices have a column for each class.
+
+    Attributes:
+        host_ratio: The host's time over the device's.
+        shares: Of the device's time.
+        throttling: Those shares, each times the throttling of its kernels.
+    """
+
+    host_ratio: Array
+    shares: Any
+    throttling: Any
 
 
 class Problem:
@@ -56,6 +71,7 @@ class Problem:
         self._terms.clear()
         self._log_ms = np.log([each.ms for each in observations])
         self._name_coefficients()
+        self._classify()
 
     def _work(self, work: Work, each: Observation) -> int:
         key = (work, each.target, each.factors, each.power_factors)
@@ -93,11 +109,26 @@ class Problem:
         entries = [(1, product, index[name]) for product, name in members]
         self._members = _matrix(entries, (len(self._products), len(self.names)))
 
-    def time_kernels(self, logs: Array) -> tuple[Array, Any]:
-        """`combine` for all kernels at once, with its slope in each product of factors."""
+    def _classify(self) -> None:
+        found = {
+            kernel: (class_of(key[0]), key[1])
+            for key, kernel in self._kernels.items()
+            if isinstance(key, tuple)
+        }
+        self.classes: list[tuple[str, Target]] = list(dict.fromkeys(found.values()))
+        index = {each: position for position, each in enumerate(self.classes)}
+        entries = [(1, kernel, index[each]) for kernel, each in found.items()]
+        self._of_classes = _matrix(entries, (len(self._kernels), len(self.classes)))
+
+    def _time_terms(self, logs: Array) -> tuple[Array, Array]:
+        """The time of each term, and for each resource that of each kernel."""
         term_ms = self._base_ms * np.exp(self._members @ logs)[self._product]
         totals = np.bincount(self._slots, term_ms, len(self._kernels) * len(Resource))
-        fixed, math, power, memory, issue = totals.reshape(-1, len(Resource)).T
+        return term_ms, totals.reshape(-1, len(Resource)).T
+
+    def time_kernels(self, logs: Array) -> tuple[Array, Any]:
+        """`combine` for all kernels at once, with its slope in each product of factors."""
+        term_ms, (fixed, math, power, memory, issue) = self._time_terms(logs)
         overlapped, shares = _norm([np.maximum(math, power), memory, issue], OVERLAP)
         by_math = math >= power
         slopes = [np.ones_like(fixed), shares[0] * by_math, shares[0] * ~by_math, *shares[1:]]
@@ -106,8 +137,15 @@ class Problem:
         by_product = sparse.csr_array((term_slopes, self._product, self._starts), shape)
         return fixed + overlapped, by_product
 
+    def errors(self, logs: Array) -> Array:
+        """Each observation's log of predicted over measured."""
+        fixed, math, power, memory, issue = self._time_terms(logs)[1]
+        kernel_ms = fixed + _norm([np.maximum(math, power), memory, issue], OVERLAP)[0]
+        sides_ms = [side @ kernel_ms for side in (self._on_device, self._on_host)]
+        return np.asarray(np.log(self._of_rows @ _norm(sides_ms, _HOST_OVERLAP)[0]) - self._log_ms)
+
     def evaluate(self, logs: Array) -> tuple[Array, Any]:
-        """Each observation's log of predicted over measured, and its slope in each log factor."""
+        """The `errors`, and their slope in each log factor."""
         kernel_ms, kernel_slopes = self.time_kernels(logs)
         sides = (self._on_device, self._on_host)
         stretch_ms, shares = _norm([side @ kernel_ms for side in sides], _HOST_OVERLAP)
@@ -116,18 +154,24 @@ class Problem:
         by_kernel = sparse.diags_array(1 / ms) @ self._of_rows @ (device + host)
         return np.log(ms) - self._log_ms, (by_kernel @ kernel_slopes) @ self._members
 
+    def weights(self, uses: Callable[[Observation], bool] = lambda _: True) -> Array:
+        return np.array([each.weight * uses(each) for each in self.observations])
+
+    def descent(self, logs: Array, weights: Array) -> tuple[Array, Array]:
+        """The loss's downhill slope in each log factor, and its curvature."""
+        errors, slopes = self.evaluate(logs)
+        robust = weights / _NOISE**2 / np.hypot(1, errors / _NOISE)
+        weighted, pull = slopes.T @ sparse.diags_array(robust), self._prior_sigma**-2
+        return -(weighted @ errors) - pull * logs, (weighted @ slopes).toarray() + np.diag(pull)
+
     def solve(self, uses: Callable[[Observation], bool] = lambda _: True) -> Array:
         """Gauss-Newton with reweighting. It starts from 1 always, so nothing left out leaks in."""
-        weights = np.array([each.weight * uses(each) for each in self.observations]) / _NOISE**2
-        pull, lowest, highest = self._prior_sigma**-2, self._lowest, self._highest
+        weights, lowest, highest = self.weights(uses), self._lowest, self._highest
         logs = np.zeros(len(self.names))
         for iteration in range(_ITERATIONS):
-            errors, slopes = self.evaluate(logs)
-            weighted = slopes.T @ sparse.diags_array(weights / np.hypot(1, errors / _NOISE))
-            downhill = -(weighted @ errors) - pull * logs
+            downhill, curvature = self.descent(logs, weights)
             held = ((logs <= lowest) & (downhill < 0)) | ((logs >= highest) & (downhill > 0))
-            curvature = (weighted @ slopes).toarray() + np.diag(pull + _WALL * held)
-            step = np.linalg.solve(curvature, downhill)
+            step = np.linalg.solve(curvature + np.diag(_WALL * held), downhill)
             # The maximum in `combine` has corners, around which full steps would go to and fro.
             logs += np.clip(step, -_MAX_STEP, _MAX_STEP) * (1 if iteration < 7 else 0.5)
             logs = np.clip(logs, lowest, highest)
@@ -145,12 +189,18 @@ class Problem:
         shared = {name: 1.0 for name, factor in DECLARED.items() if "all" in factor.prior_sigma}
         return dict(sorted((shared | moved).items()))
 
-    def sides(self, logs: Array, is_chosen: Callable[[Work], bool]) -> list[Array]:
-        """Each observation's time on the host, on the device, and there in the chosen kernels."""
+    def make_up(self, logs: Array) -> MakeUp:
         kernel_ms, _ = self.time_kernels(logs)
-        chosen = [isinstance(key, tuple) and is_chosen(key[0]) for key in self._kernels]
-        on_device = (self._on_device @ each for each in (kernel_ms, kernel_ms * chosen))
-        return [self._of_rows @ each for each in (self._on_host @ kernel_ms, *on_device)]
+        fixed, math, _, memory, issue = self._time_terms(logs)[1]
+        throttling = np.log(kernel_ms / (fixed + _norm([math, memory, issue], OVERLAP)[0]))
+        runs = self._of_rows @ self._on_device
+        device_ms = np.maximum(runs @ kernel_ms, 1e-9)
+        shares = sparse.diags_array(1 / device_ms) @ runs @ sparse.diags_array(kernel_ms)
+        return MakeUp(
+            self._of_rows @ (self._on_host @ kernel_ms) / device_ms,
+            shares @ self._of_classes,
+            shares @ sparse.diags_array(throttling) @ self._of_classes,
+        )
 
 
 def _matrix(entries: Sequence[tuple[float, int, int]], shape: tuple[int, int]) -> Any:

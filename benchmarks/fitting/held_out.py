@@ -1,6 +1,7 @@
 """Fits that leave out a source, a model family or a GPU, and the range that their errors give."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 
@@ -8,21 +9,24 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
 
-from fitting.fit import Array, Problem
+from fitting.fit import Array, MakeUp, Problem
 from fitting.observations import Observation
 from optracker.prediction.timing.coefficients import Coefficients
-from optracker.prediction.timing.spreads import (
-    GROUPED,
-    HOST,
-    KERNELS,
-    RARE_SOFTWARE,
-    WITHOUT_STEPS,
-    has_rare_software,
-    is_grouped,
+from optracker.prediction.timing.evidence import (
+    FAST_HOST,
+    KERNEL_SPREADS,
+    KNOWN_HOST,
+    SLOW_HOST,
+    Evidence,
+    doubts,
+    evidence_for,
+    owners_of,
 )
 
 _COVERAGE = 0.8
 _CLEAR_OF_HOST = 0.6  # above this, a slow host may have set the measured time
+_FEW_ROWS = 10  # A source with so many has half the say of a large one.
+_ENOUGH = 0.5  # A class counts as timed when it fills this much of one step's weight.
 
 Part = Callable[[Observation], str | None]
 
@@ -44,9 +48,10 @@ class HeldOut:
 
     def __init__(self, steps: Sequence[Observation], others: Sequence[Observation]) -> None:
         self._steps = steps
-        self._problem = Problem([*steps, *others])
-        self._logs = cache(self._solve)
-        self._errors_without = cache(self._evaluate)
+        self.problem = Problem([*steps, *others])
+        self.logs = cache(self._solve)
+        self._errors = cache(lambda *left_out: self.problem.errors(self.logs(*left_out)))
+        self._timed = cache(self._find_timed)
 
     def on_everything(self) -> Coefficients:
         return self.without(source_of, "")
@@ -54,58 +59,80 @@ class HeldOut:
     def without(self, part: Part, name: str) -> Coefficients:
         """The range, too, is set without the errors of what is left out."""
         kept = np.array([part(step) != name for step in self._steps])
-        gpus = {gpu_of(step) for step in self._steps if part(step) != name}
-        factors = self._problem.factors(self._logs(part, name))
-        return Coefficients(factors, self._spreads(kept), tuple(sorted(gpus)))
+        factors = self.problem.factors(self.logs(part, name))
+        return Coefficients(factors, self._spreads(kept), self._timed(part, name))
+
+    def _solve(self, part: Part, name: str | None) -> Array:
+        return self.problem.solve(lambda each: part(each) != name)
+
+    def _find_timed(self, part: Part, name: str | None) -> dict[str, list[str]]:
+        """For each class of kernel, who has enough timings of it."""
+        problem, amounts = self.problem, Counter[tuple[str, str]]()
+        for is_alone, nearest in ((False, Evidence.BOARD), (True, Evidence.FAMILY)):
+            chosen = [(each.family is None) == is_alone for each in problem.observations]
+            weights = problem.weights(lambda each: part(each) != name) * chosen
+            by_class = zip(problem.classes, weights @ self._make_up.shares, strict=True)
+            for (kernel_class, target), amount in by_class:
+                amounts.update({(kernel_class, o): amount for o in owners_of(target)[nearest:]})
+        timed = defaultdict(list)
+        for kernel_class, owner in sorted(key for key in amounts if amounts[key] >= _ENOUGH):
+            timed[kernel_class].append(owner)
+        return dict(timed)
 
     def _spreads(self, kept: Array) -> dict[str, float]:
         """The errors that 80% of the steps stayed within when their source was left out."""
-        is_rare = np.array([has_rare_software(step.target) for step in self._steps])
-        host_ratio, grouped = self._make_up
-        shares = np.column_stack([1 - grouped, grouped])
+        errors, doubted = self._unseen
+        host_ratio = self._make_up.host_ratio[: len(self._steps)]
         on_device = kept & (host_ratio < _CLEAR_OF_HOST)
-        usual, rare, on_host = on_device & ~is_rare, on_device & is_rare, kept & (host_ratio > 1)
-        kernels = self._bound(self._errors(source_of, usual), shares[usual], source_of, usual)
-        spreads = {KERNELS: kernels[0], GROUPED: max(kernels), HOST: kernels[0], RARE_SOFTWARE: 1}
-        if (on_host := on_host & ~is_rare).any():
-            spreads[HOST] = self._quantile(self._errors(source_of, on_host), source_of, on_host)
-        if rare.any():
-            times_usual = self._errors(source_of, rare) / (shares[rare] @ kernels)
-            spreads[RARE_SOFTWARE] = self._quantile(times_usual, source_of, rare)
-        moved = self._errors(gpu_of, usual) - self._errors_without(source_of, "")[usual]
-        spreads[WITHOUT_STEPS] = self._quantile(moved, gpu_of, usual)
+        found = self._bound(np.abs(errors), doubted, on_device)
+        spreads = dict(zip(KERNEL_SPREADS, found, strict=True))
+        spreads |= self._host_spreads(kept)
         return {name: round(float(spread), 3) for name, spread in spreads.items()}
 
-    def _quantile(self, errors: Array, part: Part, chosen: Array) -> float:
-        return float(self._bound(errors, np.ones((len(errors), 1)), part, chosen)[0])
+    def _host_spreads(self, kept: Array) -> dict[str, float]:
+        """From the machines on which steps waited for the host. Each one's speed was fitted."""
+        count = len(self._steps)
+        as_measured = self.problem.make_up(self.logs(source_of, "")).host_ratio[:count]
+        rows = np.flatnonzero(kept & (as_measured > 1))
+        if not len(rows):
+            return {}
+        errors = [self._errors(family_of, self._steps[at].family)[at] for at in rows]
+        known = float(np.quantile(np.abs(errors), _COVERAGE))
+        slowdowns = {
+            (self._steps[at].source, gpu_of(self._steps[at])): math.log(
+                as_measured[at] / self._make_up.host_ratio[at]
+            )
+            for at in rows
+        }
+        fast, slow = np.quantile([*slowdowns.values()], [(1 - _COVERAGE) / 2, (1 + _COVERAGE) / 2])
+        return {KNOWN_HOST: known, FAST_HOST: known - min(fast, 0), SLOW_HOST: known + max(slow, 0)}
 
-    def _bound(self, errors: Array, shares: Array, part: Part, chosen: Array) -> Array:
-        """A spread for each column of `shares`, by quantile regression.
-
-        Each part has the same say, however many rows it has.
-        """
-        parts = [part(self._steps[row]) for row in np.flatnonzero(chosen)]
-        counts = Counter(parts)
-        weights = np.array([1 / counts[each] for each in parts])
-        columns, rest = shares.shape[1], sparse.eye_array(len(errors))
+    def _bound(self, errors: Array, doubted: Array, chosen: Array) -> Array:
+        """A spread for each column of `doubted`, by quantile regression."""
+        sources = [self._steps[row].source for row in np.flatnonzero(chosen)]
+        counts = Counter(sources)
+        weights = np.array([1 / (counts[each] + _FEW_ROWS) for each in sources])
+        columns, rest = doubted.shape[1], sparse.eye_array(len(sources))
         costs = np.concatenate([np.zeros(columns), _COVERAGE * weights, (1 - _COVERAGE) * weights])
-        sums = sparse.hstack([shares, rest, -rest])
-        return np.asarray(linprog(costs, A_eq=sums, b_eq=np.abs(errors)).x[:columns])
-
-    def _errors(self, part: Part, chosen: Array) -> Array:
-        """Each chosen step's log of predicted over measured, with its own part left out."""
-        rows = np.flatnonzero(chosen)
-        return np.array([self._errors_without(part, part(self._steps[at]))[at] for at in rows])
-
-    def _solve(self, part: Part, name: str | None) -> Array:
-        return self._problem.as_shipped(self._problem.solve(lambda each: part(each) != name))
-
-    def _evaluate(self, part: Part, name: str | None) -> Array:
-        return self._problem.evaluate(self._logs(part, name))[0][: len(self._steps)]
+        sums = sparse.hstack([doubted[chosen], rest, -rest])
+        return np.asarray(linprog(costs, A_eq=sums, b_eq=errors[chosen]).x[:columns])
 
     @cached_property
-    def _make_up(self) -> tuple[Array, Array]:
-        """Each step's host time, and its time in grouped convolutions, over its device time."""
-        times_ms = self._problem.sides(self._logs(source_of, ""), is_grouped)
-        host_ms, device_ms, grouped_ms = (each[: len(self._steps)] for each in times_ms)
-        return host_ms / device_ms, grouped_ms / device_ms
+    def _unseen(self) -> tuple[Array, Array]:
+        """Each step's log of predicted over measured, and its `doubts`, without its source."""
+        problem, count = self.problem, len(self._steps)
+        errors, doubted = np.zeros(count), np.zeros((count, len(KERNEL_SPREADS)))
+        for source in {step.source for step in self._steps}:
+            rows = np.flatnonzero([step.source == source for step in self._steps])
+            logs = problem.as_shipped(self.logs(source_of, source))
+            errors[rows] = problem.errors(logs)[rows]
+            timed, (_, shares, throttling) = self._timed(source_of, source), problem.make_up(logs)
+            levels = [(c, evidence_for(c, target, timed)) for c, target in problem.classes]
+            # `doubts` is linear in the throttling.
+            cool, hot = (np.array([doubts(*each, at) for each in levels]) for at in (0, 1))
+            doubted[rows] = (shares @ cool + throttling @ (hot - cool))[rows]
+        return errors, doubted
+
+    @cached_property
+    def _make_up(self) -> MakeUp:
+        return self.problem.make_up(self.problem.as_shipped(self.logs(source_of, "")))

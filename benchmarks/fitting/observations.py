@@ -12,6 +12,9 @@ from optracker.prediction.timing.host import Launch
 from optracker.prediction.timing.terms import Target, Term
 from optracker.trace import Step
 
+Launches = Iterable[tuple[int, Launch]]
+"""A step's launches, each with the position of its operation."""
+
 
 class Stretch(NamedTuple):
     """What runs between two syncs. It takes the longer of the device's time and the host's."""
@@ -80,21 +83,28 @@ def _kernels(operations: Mapping[Launch, int]) -> Counter[Work]:
     return kernels
 
 
-def timed_operations(step: Step, launches: Sequence[Launch]) -> dict[tuple[Work, ...], list[float]]:
+def kernels_of_operations(step: Step, launches: Launches) -> list[tuple[Work, ...]]:
+    kernels: list[tuple[Work, ...]] = [()] * len(step.operations)
+    for position, launch in launches:
+        kernels[position] += launch.works
+    return kernels
+
+
+def timed_operations(step: Step, launches: Launches) -> dict[tuple[Work, ...], list[float]]:
     """The measured times of a GPU trace's operations, by the kernels that the model gives them.
 
     An RNN is left out, since cuDNN runs its kernels side by side.
     """
     times_ms: dict[tuple[Work, ...], list[float]] = {}
-    for op, operation in zip(step.operations, launches, strict=True):
-        kinds = {work.kind for work in operation.works}
+    for op, works in zip(step.operations, kernels_of_operations(step, launches), strict=True):
+        kinds = {work.kind for work in works}
         foreign = any("nccl" in k.name.lower() or "HtoD" in k.name for k in op.kernels)
         if op.run_time_ms and kinds and not foreign and not kinds & {"unknown", "recurrence"}:
-            times_ms.setdefault(operation.works, []).append(op.run_time_ms)
+            times_ms.setdefault(works, []).append(op.run_time_ms)
     return times_ms
 
 
-def of_kernels(step: Step, launches: Sequence[Launch], like: Observation) -> Iterator[Observation]:
+def of_kernels(step: Step, launches: Launches, like: Observation) -> Iterator[Observation]:
     """They share the weight by the root of their time, so that small kernels are heard too."""
     times_ms = timed_operations(step, launches)
     total = sum(sum(times) ** 0.5 for times in times_ms.values())

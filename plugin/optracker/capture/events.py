@@ -27,6 +27,7 @@ class Event:
         addresses: The storage of each of `tensors_in(inputs)`, or nothing if unknown.
         written: The addresses of the arguments that it changes in place.
         module, source, caller, autocast: As in `Operation`. Only outermost calls need them.
+        lines_run: How many lines of Python had run when it started, where they were counted.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Event:
     written: tuple[int | None, ...] = ()
     children: list[Event] = field(default_factory=list)
     caller: str | None = None
+    lines_run: int | None = None
 
 
 class Allocation(NamedTuple):

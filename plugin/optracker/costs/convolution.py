@@ -52,6 +52,7 @@ def _passes(
         taps=math.prod(weight.shape[2:]),
         channels_last=is_channels_last(x) or is_channels_last(weight),
         aligned=math.prod(wide[2:]) * dtype_bytes(x.dtype) % 16 == 0,
+        dimensions=len(weight.shape) - 2,
     )
     works = [
         convolve(shape._replace(direction=_TRANSPOSED[d] if transposed else d), x.dtype)

@@ -27,6 +27,7 @@ class Convolution(NamedTuple):
     taps: int
     channels_last: bool
     aligned: bool = True  # whether each channel of an image starts on a 16-byte bound
+    dimensions: int = 2
 
 
 class Attention(NamedTuple):

@@ -13,7 +13,7 @@ from optracker.devices.machines import in_usual_machine, link_ends
 from optracker.devices.offers import instance_of
 from optracker.errors import OpTrackerError
 from optracker.parsing import PRECISIONS
-from optracker.prediction import notes
+from optracker.prediction import notes, uncertainty
 from optracker.prediction.anchor.notes import anchored_notes, unanchored_notes, unanchored_spread
 from optracker.prediction.anchor.origin import find_origin
 from optracker.prediction.anchor.scaling import Anchored, anchor_steps
@@ -51,11 +51,10 @@ from optracker.prediction.stages import (
 )
 from optracker.prediction.timing import coefficients
 from optracker.prediction.timing.coefficients import Coefficients
+from optracker.prediction.timing.evidence import host_spreads
 from optracker.prediction.timing.hardware import peak_tflops
 from optracker.prediction.timing.host import Launch
-from optracker.prediction.timing.spreads import host_spread
 from optracker.prediction.timing.terms import target_of
-from optracker.prediction.uncertainty import UNMODELLED_SETTING_SPREAD, range_ms, spread
 from optracker.prediction.unmodelled import may_lower_memory, may_raise_memory, unmodelled_settings
 from optracker.trace import RunFacts, Trace
 from optracker.trace.collector import collector_paused
@@ -114,11 +113,11 @@ def predict_fixed(
         )
 
 
-def launches_of(trace: Trace, device: Device, **what_ifs: Any) -> list[Launch]:
-    """What the host launches for each operation of the trace's first step."""
+def launches_of(trace: Trace, device: Device, **what_ifs: Any) -> list[tuple[int, Launch]]:
+    """What the host launches in the trace's first step, each with its operation's position."""
     options = resolve_options(trace, **what_ifs)
     libraries = libraries_of(trace, device, options)
-    return launches(graph_of(trace, 0, options, libraries), libraries)
+    return list(launches(graph_of(trace, 0, options, libraries), libraries))
 
 
 class _Predictor:
@@ -147,6 +146,7 @@ class _Predictor:
         workers = (measured.loader_workers or 0) if alone.slowest_ms else 0
         self._crowding = Crowding(workers * options.gpus_per_node, gpu)
         self._loading = alone.crowded(self._crowding.slowdown)
+        self._knows_host = bool(gpu.calibration and gpu.calibration.layer_launch_us)
         self._steps: list[TimedStep] = []
 
     def predict(self, anchor: bool, remarks: list[str]) -> Prediction:
@@ -179,16 +179,12 @@ class _Predictor:
         data_wait_ms = max(self._loading.wait_ms, loaded_ms - fed_step_ms)
         # The bubble is the other stages' work, so it is as unsure as theirs.
         busy_ms = run_time_ms - bubble_ms
-        times_ms = {"run_time_ms": busy_ms, "idle_ms": idle_ms, "exposed_ms": exposed_ms}
-        log_ratio = self._spread(anchored, totals, **times_ms)
+        log_ratio = self._spread(anchored, totals, busy_ms, exposed_ms)
         exposed_ms += bubble_ms
-        low_ms, high_ms = range_ms(run_time_ms, log_ratio, *self._by_links_ms(communicates))
+        by_hosts_ms = self._by_hosts_ms(anchored, idle_ms)
+        by_links_ms = self._by_links_ms(communicates)
+        low_ms, high_ms = uncertainty.range_ms(run_time_ms, log_ratio, by_links_ms, by_hosts_ms)
         high_ms = max(high_ms, self._loading.slowest_ms)
-        if not (
-            anchored and anchored.is_repeat
-        ):  # a slower host may starve a GPU that is busy here
-            slowdown = math.exp(host_spread(self._fitted))
-            high_ms = max(high_ms, self._run_time_ms(host_slowdown=slowdown))
         if self._work.most_ms:
             is_same_host = anchored is not None and anchored.is_repeat
             below_ms, above_ms = self._by_host_work_ms(run_time_ms, is_same_host)
@@ -214,6 +210,11 @@ class _Predictor:
             remarks += pipeline_notes(
                 steps[0].pipeline, trace.facts, bubble_ms / (run_time_ms or 1)
             )
+        if not (anchored and anchored.is_repeat):
+            remarks += uncertainty.evidence_notes(totals, run_time_ms)
+            saved_ms = run_time_ms - min(by_hosts_ms)
+            if uncertainty.is_notable(saved_ms, run_time_ms) and not self._knows_host:
+                remarks.append(uncertainty.HOST_NOTE)
         remarks += notes.of_job(trace, self._machine, options)
         remarks += [*self._crowding.notes(), *self._loading.notes(run_time_ms)]
         was_busy = anchored is not None and anchored.is_repeat and was_always_busy(trace.facts)
@@ -328,9 +329,18 @@ class _Predictor:
                 times_ms = [self._work.step_ms(replay, wait_ms) for replay in replays]
                 yield max(self._mean(times_ms), workers_ms)
 
+    def _by_hosts_ms(self, anchored: Anchored | None, idle_ms: float) -> list[float]:
+        """The step behind a fast host, and behind a slow one, which may starve a busy GPU."""
+        faster, slower = host_spreads(self._fitted, self._knows_host)
+        logs = [-faster, slower] if idle_ms else [slower]
+        if anchored and anchored.is_repeat:  # This very host was measured, if under the profiler.
+            logs = [] if anchored.host_is_plain else [-faster]
+        return [self._run_time_ms(host_slowdown=math.exp(log)) for log in logs]
+
     def _by_host_work_ms(self, run_time_ms: float, is_same_host: bool) -> tuple[float, float]:
         """How much shorter and longer the step may be, since another host has another speed."""
-        work, ratio = self._work, 1.0 if is_same_host else math.exp(host_spread(self._fitted))
+        work, spread = self._work, max(host_spreads(self._fitted, is_known=False))
+        ratio = 1.0 if is_same_host else math.exp(spread)
         least_ms = self._run_time_ms(work=work._replace(time_ms=work.least_ms / ratio))
         most_ms = self._run_time_ms(work=work._replace(time_ms=work.most_ms * ratio))
         return run_time_ms - least_ms, most_ms - run_time_ms
@@ -360,19 +370,23 @@ class _Predictor:
         formats = (autocast or weights, max(flops, key=flops.__getitem__, default=weights))
         return max(peak_tflops(self._gpu, dtype) for dtype in formats)
 
-    def _spread(self, anchored: Anchored | None, totals: Totals, **times_ms: float) -> float:
-        def of_model(gpu: Device, totals: Totals) -> float:
-            target = target_of(gpu, self._options.torch_version)
-            return spread(target, self._fitted, totals, gpus=self._options.gpus, **times_ms)
-
-        if not (run_time_ms := times_ms["run_time_ms"]):
+    def _spread(
+        self, anchored: Anchored | None, totals: Totals, run_time_ms: float, exposed_ms: float
+    ) -> float:
+        if not run_time_ms:
             return 0.0
+        of_model = partial(
+            uncertainty.spread,
+            gpus=self._options.gpus,
+            run_time_ms=run_time_ms,
+            exposed_ms=exposed_ms,
+        )
         return math.hypot(
             anchored.spread(of_model, totals, run_time_ms)
             if anchored
-            else of_model(self._gpu, totals) + unanchored_spread(self._trace),
+            else of_model(totals) + unanchored_spread(self._trace),
             max(step.graph.doubt for step in self._steps),
-            UNMODELLED_SETTING_SPREAD * bool(unmodelled_settings(self._trace, self._options)),
+            uncertainty.UNMODELLED_SETTING_SPREAD * bool(unmodelled_settings(self._trace, self._options)),
         )
 
 

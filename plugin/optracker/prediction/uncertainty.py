@@ -1,11 +1,9 @@
-"""The 80% range around a predicted iteration time."""
+"""The 80% range around a predicted iteration time, and the notes that explain a wide one."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 from optracker.prediction.simulate.totals import Totals
-from optracker.prediction.timing.coefficients import Coefficients
-from optracker.prediction.timing.spreads import GROUPED, KERNELS, host_spread, kernel_spread
-from optracker.prediction.timing.terms import Target
 
 # Judged, not fitted: no measurements tell how far these can be off.
 _UNMODELLED_SPREAD = math.log(3)
@@ -14,37 +12,39 @@ UNMODELLED_SETTING_SPREAD = math.log(2)
 # Published runs on several GPUs are off by this much more than the single ones that set the rest.
 _SEVERAL_GPUS_SPREAD = math.log(1.2)
 
+_NOTABLE_SHARE = 0.15  # of a step
 
-def range_ms(run_time_ms: float, spread: float, *by_links_ms: float) -> tuple[float, float]:
-    """The range, widened on each side by the steps on the slowest and the fastest usual links."""
-    logs = [math.log(ms / run_time_ms) for ms in by_links_ms if run_time_ms]
-    below, above = (math.hypot(spread, end([0.0, *logs])) for end in (min, max))
+HOST_NOTE = (
+    "The GPU waits for its host, whose speed is unknown, so the range is wide. "
+    '"optracker calibrate" on that machine narrows it.'
+)
+
+
+def range_ms(run_time_ms: float, spread: float, *cases_ms: Iterable[float]) -> tuple[float, float]:
+    """The range. Each of `cases_ms` has the step under the extremes of something else unknown."""
+    if not run_time_ms:
+        return 0.0, 0.0
+    logs = [[0.0, *(math.log(ms / run_time_ms) for ms in each if ms)] for each in cases_ms]
+    below, above = (math.hypot(spread, *map(end, logs)) for end in (min, max))
     return run_time_ms / math.exp(below), run_time_ms * math.exp(above)
 
 
-def spread(
-    target: Target,
-    fitted: Coefficients,
-    totals: Totals,
-    *,
-    gpus: int,
-    run_time_ms: float,
-    idle_ms: float,
-    exposed_ms: float,
-) -> float:
-    """The logarithm of high over middle, which is also that of middle over low.
-
-    The host's time, grouped convolutions and other kernels each have the spread that they showed on
-    sources left out of the fit.
-    """
-    # Once the GPU waits for the host, the host's error is that of the whole step.
-    host = min(2 * idle_ms, totals.host_ms, run_time_ms) / run_time_ms
-    device = min(totals.device_ms / run_time_ms, 1 - host)
-    grouped = device * totals.grouped_ms / (totals.device_ms or 1)
-    of_kernels = kernel_spread(target, fitted, {GROUPED: grouped, KERNELS: device - grouped})
+def spread(totals: Totals, *, gpus: int, run_time_ms: float, exposed_ms: float) -> float:
+    """The logarithm of high over middle that the kernels and the collectives account for."""
+    longer_ms = max(totals.device_ms, run_time_ms)
     return math.hypot(
-        of_kernels + host * host_spread(fitted),
-        _SEVERAL_GPUS_SPREAD * device * (gpus > 1),
+        totals.spread_ms / longer_ms,
+        _SEVERAL_GPUS_SPREAD * totals.device_ms / longer_ms * (gpus > 1),
         _UNMODELLED_SPREAD * sum(totals.unmodelled_ms.values()) / run_time_ms,
         _COMMUNICATION_SPREAD * exposed_ms / run_time_ms,
     )
+
+
+def is_notable(part_ms: float, run_time_ms: float) -> bool:
+    return part_ms > _NOTABLE_SHARE * run_time_ms
+
+
+def evidence_notes(totals: Totals, run_time_ms: float) -> Iterator[str]:
+    if is_notable(sum(totals.thin_ms.values()), run_time_ms):
+        largest = max(totals.thin_ms, key=totals.thin_ms.__getitem__)
+        yield f"We have few timings of {largest} on such a GPU, so the range is wider."

@@ -85,6 +85,7 @@ def steps(text: Column, call: Column) -> Records:
         "compiled": Added(FLAG, False),
         "nested_reads": Added(Runs(Nullable(COUNT)), ()),
         "caller": Added(Nullable(text), None),
+        "python_lines": Added(Nullable(COUNT), None),
     }
     storage = {
         "size_bytes": COUNT,

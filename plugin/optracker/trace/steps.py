@@ -77,6 +77,8 @@ class Operation:
             storage of each tensor of each of those, in order.
         caller: If `source` is in a library, the innermost line of the user's own that led there.
             A line that runs the whole step, such as `trainer.train()`, does not count.
+        python_lines: The lines that ran since the operation before began, outside torch, Lightning
+            and Python's own library. None where they were not counted.
     """
 
     name: str = field(init=False)
@@ -103,6 +105,7 @@ class Operation:
     compiled: bool = False
     nested_reads: tuple[int | None, ...] = ()
     caller: str | None = None
+    python_lines: int | None = None
 
     def __post_init__(self) -> None:
         self.name = self.call.name

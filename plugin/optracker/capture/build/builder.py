@@ -31,6 +31,7 @@ def build_step(recording: Recording, index: int, calls: CallTable | None = None)
 
     operations: list[Operation] = []
     first_runs = _FirstRuns()
+    lines = _increments([outermost.event.lines_run for outermost in found])
     for position, (outermost, phase) in enumerate(zip(found, phases, strict=True)):
         event = outermost.event
         tree = walk(event)
@@ -52,6 +53,7 @@ def build_step(recording: Recording, index: int, calls: CallTable | None = None)
             batch=batches[position],
             compiled=compiled.end_of(event.start_ns) is not None,
             caller=event.caller,
+            python_lines=lines[position],
         )
         dataflow.follow(position, op, tree, outermost.is_node)
         if op.forward is not None:
@@ -115,6 +117,16 @@ class _FirstRuns:
             op.caller = first.caller
         elif runs := self._by_module.get((op.name, op.module)):  # it passed no line of the user's
             op.place_at(nearest(runs))
+
+
+def _increments(counts: Sequence[int | None]) -> list[int | None]:
+    """How much a counter has risen since its reading before. None stands for no reading."""
+    rises: list[int | None] = []
+    highest = 0
+    for count in counts:
+        rises.append(None if count is None else max(count - highest, 0))
+        highest = max(highest, count or 0)
+    return rises
 
 
 def _drop_launching_lines(operations: Sequence[Operation]) -> None:

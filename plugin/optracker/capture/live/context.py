@@ -118,6 +118,8 @@ class Context:
         if line and is_installed(line[0]):
             event.caller = _source(self._own_lines.at(when_ns))
         event.autocast = self._autocast.at(when_ns)
+        if self.lines_are_exact:
+            event.lines_run = self._lines.changes_until(when_ns)
         if event.name in _RECURRENT:
             _put_batch_sizes(event, self._batch_sizes.at(when_ns))
         elif not event.name.startswith("aten::"):

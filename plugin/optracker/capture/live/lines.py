@@ -38,6 +38,7 @@ _LIBRARIES = (
     "tqdm",
 )
 _TRACING_COPIES_LOCALS = sys.version_info < (3, 11)
+_MAIN = "__main__"
 _OURS = Path(__file__).parents[2]
 _DEMO_MODELS = str(_OURS / "integrations" / "demo")
 _INSTALLED = re.compile(r"-packages\b|\b(transformers|diffusers)_modules\b|\btorch[/\\]hub\b")
@@ -60,7 +61,10 @@ class History(Generic[T]):
         self.times_ns.append(now_ns())
 
     def at(self, when_ns: int) -> T:
-        return self.values[bisect_right(self.times_ns, when_ns) - 1]
+        return self.values[self.changes_until(when_ns)]
+
+    def changes_until(self, when_ns: int) -> int:
+        return bisect_right(self.times_ns, when_ns) - 1
 
 
 @cache
@@ -186,6 +190,8 @@ class LineTracer:
             filename = frame.f_code.co_filename
             if filename in ignored or self.muted:
                 return None
+            if filename == "<string>" and frame.f_globals.get("__name__", _MAIN) != _MAIN:
+                return None  # It is generated code, such as the constructor of a named tuple.
             if is_users(filename):
                 caller = lines[-1]
                 callers.append((caller, own_lines[-1]))

@@ -97,7 +97,8 @@ class Scaler:
             task=task,
             compute_ms=compute_ms + compute_share * added_ms,
             unmodelled_ms=by_waves_ms,
-            grouped_ms=new.grouped_ms and new.grouped_ms * task.device_ms / new.task.device_ms,
+            # The model's ratio is as unsure as the less sure of its two times.
+            spread_ms=task.device_ms * max(old.spread, new.spread),
             launches=max(len(op.kernels) + new.launches - old.launches, 1),
         )
 

@@ -61,17 +61,15 @@ class Anchored:
         return self.same_work and self.origin.device == self.target
 
     def spread(
-        self, of_model: Callable[[Device, Totals], float], totals: Totals, run_time_ms: float
+        self, of_model: Callable[[Totals], float], totals: Totals, run_time_ms: float
     ) -> float:
-        """The range's half-width, given the model's own for a GPU and some shares of the step."""
+        """The range's half-width, given the model's own for some shares of the step."""
         guessed = min((self.by_waves_ms + self.filled_ms) / run_time_ms, 1) if run_time_ms else 0
         if self.is_repeat:
-            unsure = Totals(host_ms=0.0 if self.host_is_plain else totals.host_ms)
-            return math.hypot(of_model(self.target, unsure), _REPEAT_SPREAD * (1 + guessed))
+            return math.hypot(of_model(Totals()), _REPEAT_SPREAD * (1 + guessed))
         busy = min(totals.device_ms / run_time_ms, 1) if run_time_ms else 0
-        modelled = replace(totals, unmodelled_ms={})
         return math.hypot(
-            max(of_model(self.origin.device, modelled), of_model(self.target, modelled)),
+            of_model(replace(totals, unmodelled_ms={})),
             _WAVES_SPREAD * guessed * (1 if self.same_work else 1.5),
             _DESCRIBED_SPREAD * busy * self.origin.is_described,
             _VENDOR_SPREAD * busy * (is_amd(self.origin.device) != is_amd(self.target)),

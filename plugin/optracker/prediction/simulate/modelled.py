@@ -1,7 +1,7 @@
 """A graph as the model alone times it on one GPU, without any measurement."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -16,10 +16,10 @@ from optracker.prediction.simulate.replay import Order, Replay, Task, Transfer
 from optracker.prediction.timing.calibrated import corrections
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.collectives import Collective, collective_ms
-from optracker.prediction.timing.host import Launch, time_host
+from optracker.prediction.timing.evidence import kernel_doubt
+from optracker.prediction.timing.host import Launch, lines_by_dispatch, time_host
 from optracker.prediction.timing.kernels import time_kernel
 from optracker.prediction.timing.offload import HOST_OPS
-from optracker.prediction.timing.spreads import is_grouped
 from optracker.prediction.timing.terms import Target
 from optracker.trace import Operation, Step
 from optracker.trace.caching import computed_once
@@ -38,7 +38,8 @@ class KernelTime(NamedTuple):
         compute_ms: The part of the device time in kernels that arithmetic limits, not memory.
         unmodelled_ms: The part in kernels that have no cost rule.
         product_flops: Of matmuls, convolutions and attention, by the format in which they run.
-        grouped_ms: The part in grouped convolutions, whose time is least sure.
+        spread_ms: Each kernel's time multiplied by its spread.
+        thin_ms: The part in each class of kernel that few timings stand behind.
     """
 
     task: Task = Task(0.0, 0.0)
@@ -48,20 +49,22 @@ class KernelTime(NamedTuple):
     moved_bytes: float = 0.0
     launches: float = 0.0
     product_flops: Mapping[str, float] = {}
-    grouped_ms: float = 0.0
+    spread_ms: float = 0.0
+    thin_ms: Mapping[str, float] = {}
 
     @property
     def counted_flops(self) -> float:
         return sum(self.product_flops.values()) or self.flops
+
+    @property
+    def spread(self) -> float:
+        return self.spread_ms / (self.task.device_ms or 1)
 
     def plus(self, more: "KernelTime", times: float = 1) -> "KernelTime":
         a, b = self.task, more.task
         task = Task(
             a.host_ms + times * b.host_ms, a.device_ms + times * b.device_ms, a.syncs or b.syncs
         )
-        products = dict(self.product_flops)
-        for dtype, flops in more.product_flops.items():
-            products[dtype] = products.get(dtype, 0) + times * flops
         return KernelTime(
             task,
             self.compute_ms + times * more.compute_ms,
@@ -69,9 +72,14 @@ class KernelTime(NamedTuple):
             self.flops + times * more.flops,
             self.moved_bytes + times * more.moved_bytes,
             self.launches + times * more.launches,
-            products,
-            self.grouped_ms + times * more.grouped_ms,
+            _summed(self.product_flops, more.product_flops, times),
+            self.spread_ms + times * more.spread_ms,
+            _summed(self.thin_ms, more.thin_ms, times),
         )
+
+
+def _summed(a: Mapping[str, float], b: Mapping[str, float], times: float) -> Mapping[str, float]:
+    return {**a, **{key: a.get(key, 0) + times * b[key] for key in b}} if b else a
 
 
 class EqualNodes(NamedTuple):
@@ -130,6 +138,7 @@ class TimedStep:
 
 class _Kind(NamedTuple):
     action: Action
+    launch: Launch
     stage: Stage
     times: int
     op: int
@@ -155,13 +164,15 @@ def _schedule(graph: Graph) -> _Schedule:
     named = {a for a in graph.actions if a.syncs or any(w.kind == UNKNOWN for w in a.works)}
     numbers: dict[object, int] = {}
     kinds: list[_Kind] = []
-    kind_of = []
+    kind_of, lines = [], lines_by_dispatch(graph.operations)
     for node in graph.nodes:
         key = node.action, node.stage, node.times, node.action in named and node.op
         number = numbers.get(key)
         if number is None:
             number = numbers[key] = len(kinds)
-            kinds.append(_Kind(node.action, node.stage, node.times, node.op))
+            action = node.action
+            launch = Launch(action.works, action.dispatch, action.syncs, lines.get(action.dispatch, 0))
+            kinds.append(_Kind(action, launch, node.stage, node.times, node.op))
         kind_of.append(number)
     nodes, _, cuts = unfolded(graph)
     issued = collectives_of(graph)
@@ -173,16 +184,13 @@ def _schedule(graph: Graph) -> _Schedule:
     return _Schedule(kinds, counts, order, collectives)
 
 
-def launches(graph: Graph, libraries: Libraries) -> list[Launch]:
-    """The kernels of each recorded operation, from all the nodes that count for it."""
-    kernels = {action: libraries.launch(action.works) for action in graph.actions}
-    found = [Launch((), "fused")] * len(graph.operations)
-    for at, op in zip(unfolded(graph).nodes, unfolded_operations(graph), strict=True):
-        (works, dispatch, syncs), node = found[op], graph.nodes[at]
-        dispatch = node.action.dispatch if dispatch == "fused" else dispatch
-        works += kernels[node.action] * node.times
-        found[op] = Launch(works, dispatch, syncs or node.action.syncs)
-    return found
+def launches(graph: Graph, libraries: Libraries) -> Iterator[tuple[int, Launch]]:
+    """What the host launches, in order, each with the recorded operation that it counts for."""
+    kinds, _, (pieces, sequence), _ = _schedule(graph)
+    chosen = [each.launch._replace(works=libraries.launch(each.launch.works)) for each in kinds]
+    numbers = (number for _, piece in sequence for number in pieces[piece])
+    for number, op in zip(numbers, unfolded_operations(graph), strict=True):
+        yield from [(op, chosen[number])] * kinds[number].times
 
 
 def time_graph(
@@ -197,8 +205,8 @@ def time_graph(
     kinds, counts, order, collectives = _schedule(graph)
 
     entries, tasks = [], []
-    for number, (action, stage, times, op) in enumerate(kinds):
-        each = _time(Launch(action.works, action.dispatch, action.syncs), libraries, target, fitted)
+    for number, (action, launch, stage, times, op) in enumerate(kinds):
+        each = _time(launch, libraries, target, fitted)
         if action.collective:
             each = each.plus(KernelTime(Task(action.collective.host_ms, 0.0)))
         entries.append(EqualNodes(each, counts[number] * times, stage, step.operations[op]))
@@ -232,11 +240,16 @@ def _collective_ms(collective: CollectiveOp, times: int, device: Device) -> floa
 def _time(call: Launch, libraries: Libraries, target: Target, fitted: Coefficients) -> KernelTime:
     launch = call._replace(works=libraries.launch(call.works))
     corrected = corrections(target.device, fitted)
-    device_ms = compute_ms = unmodelled_ms = flops = moved_bytes = launches = grouped_ms = 0.0
+    device_ms = compute_ms = unmodelled_ms = flops = moved_bytes = launches = spread_ms = 0.0
     product_flops: dict[str, float] = {}
+    thin_ms: dict[str, float] = {}
     for work in launch.works:
-        ms, compute_bound = time_kernel(work, target, fitted)
+        ms, compute_bound, throttling = time_kernel(work, target, fitted)
         ms *= corrected.of(work)
+        spread, thin = kernel_doubt(work, throttling, target, fitted, corrected.classes)
+        spread_ms += ms * spread
+        if thin:
+            thin_ms[thin] = thin_ms.get(thin, 0) + ms
         device_ms += ms
         compute_ms += ms * compute_bound
         unmodelled_ms += ms * (work.kind == UNKNOWN)
@@ -245,8 +258,6 @@ def _time(call: Launch, libraries: Libraries, target: Target, fitted: Coefficien
         launches += work.launches
         if work.is_product:
             product_flops[work.dtype] = product_flops.get(work.dtype, 0) + work.flops
-            grouped_ms += ms * is_grouped(work)
     task = Task(corrected.host * time_host(launch, target, fitted), device_ms, launch.syncs)
-    return KernelTime(
-        task, compute_ms, unmodelled_ms, flops, moved_bytes, launches, product_flops, grouped_ms
-    )
+    figures = compute_ms, unmodelled_ms, flops, moved_bytes, launches
+    return KernelTime(task, *figures, product_flops, spread_ms, thin_ms)

@@ -21,7 +21,8 @@ class Totals:
     device_ms: float = 0.0
     host_ms: float = 0.0
     compute_ms: float = 0.0
-    grouped_ms: float = 0.0
+    spread_ms: float = 0.0
+    thin_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     phase_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     unmodelled_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     fp32_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # of products
@@ -41,7 +42,9 @@ def add_up(steps: Sequence[TimedStep]) -> Totals:
                 continue
             totals.phase_ms[stage.replace("rerun", "backward")] += weight * device_ms
             totals.compute_ms += weight * timed.compute_ms
-            totals.grouped_ms += weight * timed.grouped_ms
+            totals.spread_ms += weight * timed.spread_ms
+            for kernel_class, ms in timed.thin_ms.items():
+                totals.thin_ms[kernel_class] += weight * ms
             if timed.unmodelled_ms:
                 totals.unmodelled_ms[op.name] += weight * timed.unmodelled_ms
             if not timed.product_flops.keys().isdisjoint(("float32", "tf32")):

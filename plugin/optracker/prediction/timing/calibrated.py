@@ -19,7 +19,8 @@ from optracker.errors import OpTrackerError
 from optracker.prediction.options import parse_version
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.cudnn import Cudnn, cudnn_of
-from optracker.prediction.timing.host import Launch, time_host
+from optracker.prediction.timing.evidence import class_of
+from optracker.prediction.timing.host import tiny_layer_ms
 from optracker.prediction.timing.kernels import TRANSFERS, time_kernel
 from optracker.prediction.timing.terms import Target, target_of
 from optracker.prediction.timing.timed_operators import KERNELS_OF
@@ -30,20 +31,13 @@ _ROUNDS = 4  # an operator of several kernels needs a few to share its error out
 _ERROR_OF_MEDIAN = 1.86  # in median deviations, for one normally distributed timing
 _OTHER_HALF = {"float16": "bfloat16", "bfloat16": "float16"}
 
-_PRODUCT = Work("gemm", "float32", 0, 0, shape=Matmul(1, 1, 1, 1))
-_SMALL = Work("elementwise", "float32", 0, 0)
-_TINY_LAYER = (  # linear and relu, their nodes, the weight's transpose and two AccumulateGrads
-    Launch((_PRODUCT,), "operator"),
-    Launch((_SMALL,), "operator"),
-    Launch((_SMALL,), "node"),
-    Launch((_PRODUCT, _PRODUCT, _SMALL), "node"),
-    *[Launch((), "node")] * 3,
-)
-
 
 class Corrections(NamedTuple):
+    """`classes` are those of the timed kernels, as `class_of` names them."""
+
     kernels: Mapping[Family, float]
     host: float
+    classes: frozenset[str] = frozenset()
 
     def of(self, work: Work) -> float:
         """A kernel that was not timed follows its nearest kin that was."""
@@ -67,37 +61,38 @@ def corrections(device: Device, coefficients: Coefficients) -> Corrections:
 def _derive(device: Device, coefficients: Coefficients) -> Corrections:
     assert device.calibration is not None
     timings, layer_launch_us, environment = device.calibration
-    version = parse_version(environment.get("torch"))
-    target = target_of(device, version)
-    modelled = [
-        (timing.ms, _modelled_ms(timing, target, version, coefficients))
-        for timing in timings
-        if timing.operator in KERNELS_OF  # a later release may time more
-    ]
-    layer_ms = sum(time_host(operation, target, coefficients) for operation in _TINY_LAYER)
-    host = layer_launch_us / 1e3 / layer_ms if layer_launch_us else 1.0
-    return Corrections(_fit(modelled), host)
+    target = target_of(device, parse_version(environment.get("torch")))
+    # A later release may time more operators.
+    known = [each for each in timings if each.operator in KERNELS_OF]
+    kernels_ms = [_modelled_ms(timing, target, coefficients) for timing in known]
+    modelled = [(each.ms, _by_family(ms)) for each, ms in zip(known, kernels_ms, strict=True)]
+    classes = frozenset(class_of(kernel) for each in kernels_ms for kernel, _ in each)
+    host = layer_launch_us / 1e3 / tiny_layer_ms(target, coefficients) if layer_launch_us else 1.0
+    return Corrections(_fit(modelled), host, classes)
 
 
 def _modelled_ms(
-    timing: Timing, target: Target, version: tuple[int, int] | None, coefficients: Coefficients
-) -> dict[Family, float]:
-    """The time that the uncorrected model gives to the operator's kernels."""
+    timing: Timing, target: Target, coefficients: Coefficients
+) -> list[tuple[Work, float]]:
+    """The operator's kernels, each with the time that the uncorrected model gives it."""
     tf32 = timing.dtype == "tf32"
     cudnn = cudnn_of(target.device, tf32)
-    by_family: dict[Family, float] = defaultdict(float)
     try:
-        for work in KERNELS_OF[timing.operator](
-            "float32" if tf32 else timing.dtype, **timing.sizes
-        ):
-            for kernel in _launched(work, cudnn):
-                by_family[_family(kernel)] += time_kernel(kernel, target, coefficients).ms
+        works = KERNELS_OF[timing.operator]("float32" if tf32 else timing.dtype, **timing.sizes)
+        kernels = (kernel for work in works for kernel in _launched(work, cudnn))
+        return [(kernel, time_kernel(kernel, target, coefficients).ms) for kernel in kernels]
     except (TypeError, ValueError, ArithmeticError):
         raise OpTrackerError(
             f"The device file of {target.device.name} has a timing of {timing.operator} whose sizes"
             f' do not describe one: {dict(timing.sizes)}. Remove it, or run "optracker calibrate".'
         ) from None
-    return by_family
+
+
+def _by_family(kernels_ms: Sequence[tuple[Work, float]]) -> dict[Family, float]:
+    totals_ms: dict[Family, float] = defaultdict(float)
+    for kernel, ms in kernels_ms:
+        totals_ms[_family(kernel)] += ms
+    return totals_ms
 
 
 def _launched(work: Work, cudnn: Cudnn) -> list[Work]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -22,11 +22,12 @@ class Coefficients:
         factors: By "name" for all GPUs, and by "name @ owner" in a narrower scope. So a GPU without
             timings gets the values of its architecture, and a new architecture those of all GPUs.
         spreads: The half-widths of the 80% range, as logarithms of a ratio.
+        timed: For each class of kernel, the boards, architectures and vendors that have timings.
     """
 
     factors: Mapping[str, float] = field(default_factory=dict)
     spreads: Mapping[str, float] = field(default_factory=dict)
-    gpus_with_timings: tuple[str, ...] = ()
+    timed: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for key in self.factors:
@@ -58,7 +59,7 @@ def load(path: Path) -> Coefficients:
     shared = {name for name, factor in DECLARED.items() if "all" in factor.prior_sigma}
     if missing := shared - stored["factors"].keys():
         raise ValueError(f"{path} lacks {', '.join(sorted(missing))}. Run benchmarks/refit.py.")
-    return Coefficients(stored["factors"], stored["spreads"], tuple(stored["gpus_with_timings"]))
+    return Coefficients(stored["factors"], stored["spreads"], stored["timed"])
 
 
 _substitutes: list[Coefficients] = []

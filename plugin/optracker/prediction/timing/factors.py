@@ -70,8 +70,12 @@ GEFORCE_CLOCK = _declare("GeForce clock", {"arch_family": 0.05, "gpu": 0.03})
 
 # The host.
 DISPATCH = _declare("host dispatch")
+PYTHON_LINE = _declare("host Python line")
 LAUNCH = _declare("host launch")
-LIBRARY = _each("host {} call", "gemm convolution batch_norm attention")
+LAUNCH_FROM_PYTHON = _each("host {} launch", "compiled function")
+CHECKPOINT_HOOKS = _declare("host checkpoint hooks")
+LIBRARY = _each("host {} call", "gemm convolution batch_norm attention", {"all": 0.5})
+TINY_LAYER = _declare("host tiny layer")
 
 
 class Units(NamedTuple):
