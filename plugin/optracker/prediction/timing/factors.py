@@ -36,7 +36,7 @@ _BY_GPU: dict[Scope, float] = {"all": 0.35, "arch_family": 0.12, "grade": 0.08, 
 # One chip under one power limit throttles alike, whatever memory it has.
 _BY_BOARD: dict[Scope, float] = {"all": 0.35, "arch_family": 0.12, "grade": 0.08, "board": 0.05}
 _NEAR_PEAK: dict[Scope, float] = {"all": 0.02, "arch_family": 0.02, "grade": 0.02, "gpu": 0.02}
-_ON_ROCM: dict[Scope, float] = {"vendor": 0.35}
+_ON_ROCM: dict[Scope, float] = {"vendor": 0.6}
 _MOVED_ONCE = -0.1  # the least that traffic can be
 
 
@@ -185,9 +185,9 @@ def _depthwise(kernel: str, ways: str = _DIRECTIONS, aged: float = 0.2) -> dict[
 
 DEPTHWISE = {
     **{kernel: _depthwise(kernel) for kernel in ("native", *_LAYOUTS)},
+    "general": _depthwise("general", "forward input_grad"),
     "direct": _depthwise("direct", "weight_grad", aged=0.6),  # whichever fallback cuDNN has
 }
-WIDE_DEPTHWISE = _each("{} depthwise past 7x7", "native channels-last")
 
 ATTENTION = {
     backend: _each(f"{backend} attention {{}}", "forward backward", _BY_FAMILY)
@@ -252,17 +252,17 @@ STREAMING = {
     for kind, figures in {
         "elementwise": (1.0, 0.08),
         "fill": (1.0, 0.02),
-        "foreach": (1.1, 0.1),
+        "foreach": (1.1, 0.25),
         "cast": (1.0, 0.4),
         "downcast": (1.0, 0.08),
         "strided": (1.05, 0.7),
         "transpose": (1.6, 1.0),
         "concatenate": (1.1, 0.6),
-        "layout": (1.0, 0.0),
+        "layout": (1.0, 0.3),
         "layout_1x1_forward": (0.3, 0.0),
         "layout_1x1_input_grad": (0.3, 0.0),
         "layout_1x1_weight_grad": (0.6, 0.0),
-        "channel_padding": (1.3, 0.5),
+        "channel_padding": (1.3, 1.0),
         "dropout": (1.0, 0.5),
         "reduction": (1.1, 0.25),
         "variance": (1.1, 0.8),

@@ -92,7 +92,8 @@ def _streaming_terms(work: Work, target: Target) -> list[Term]:
         # Inductor splits long rows and joins short ones.
         if kind != "fused_reduction":
             terms.append(target.issue((40 if "softmax" in kind else 200) * rows, start))
-            terms.append(Term(Resource.ISSUE, cycles * length / 2 / target.cycles_per_ms, (alone,)))
+            alone_ms = cycles * length * (1 if "softmax" in kind else 2) / target.cycles_per_ms
+            terms.append(Term(Resource.ISSUE, alone_ms, (alone,)))
         # A row too long for registers is read again, from the cache if the rows in flight fit it.
         if kind.startswith(("layer_norm", "long")) or (
             "fused" in kind and length > _ROW_IN_REGISTERS

@@ -18,7 +18,7 @@ from optracker.trace import dtype_bytes
 _THROTTLE_EXPONENT = 0.75
 _BOARD_W = 30  # memory and fans take about this much first
 
-_CYCLES_PER_TAP = {"channels-last": 0.06, "channels-first": 0.08, "native": 0.2, "direct": 1.6}
+_CYCLES_PER_TAP = {"channels-last": 0.06, "channels-first": 0.08, "native": 0.2, "general": 0.2, "direct": 1.6}
 
 
 def _pad(size: int, multiple: int) -> int:
@@ -63,6 +63,10 @@ class _Units:
     def stall(self, flops: float, *own: Factor) -> Term:
         """Time in which the units wait. Halving the tensor rate does not lengthen it."""
         return self.math(flops / 2 if self._halved else flops, *own)
+
+    def ramp(self, outputs: float, own: Factor) -> Term:
+        """The time to fill a tile's pipeline and to write it, which faster units do not shorten."""
+        return Term(Resource.MATH, 0.12 * outputs / self.target.sm_cycles_per_ms, (own,))
 
     def power(self, flops: float, *own: Factor) -> Term:
         return Term(Resource.POWER, flops / self._throttled_flops_per_ms, self._power + own)
@@ -120,8 +124,7 @@ def matmul_terms(work: Work, shape: Matmul, target: Target) -> list[Term]:
     else:
         terms += units.tiles(tiled, 2 * batch * _pad(k, 8), m, n)
         terms.append(_reloads(target, work.dtype, batch, m, n, k))
-        # Filling the pipeline and writing the tile cost as much as a stretch of k.
-        terms.append(units.stall(2 * batch * m * n * 48 * max(units.narrowing, 1), tiled.ramp))
+        terms.append(units.ramp(batch * m * n, tiled.ramp))
     if units.is_tensor and not aligned:  # older kernels, which load element by element
         flops = 2 * batch * _pad(m, 64) * _pad(n, 64) * k
         terms.append(target.issue(flops / 700 / units.narrowing, factors.UNALIGNED))
@@ -152,10 +155,11 @@ def convolution_terms(work: Work, shape: Convolution, target: Target) -> list[Te
     else:
         m, n, k = pixels, kept, depth
     per_channel = 2 * shape.groups * pixels * _pad(kept, 32)
+    idle_depth = _pad(summed, 32) * shape.taps - depth if units.is_tensor else 0
     arithmetic = [
         *units.tiles(own.tiled, 2 * shape.groups * k, m, n),
-        units.stall(0.3 * per_channel * (_pad(summed, 32) * shape.taps - depth), own.depth),
-        units.stall(48 * per_channel, own.tiled.ramp),
+        units.stall(0.6 * per_channel * idle_depth, own.depth),
+        units.ramp(per_channel / 2, own.tiled.ramp),
         units.last_wave(m, n, k),
     ]
     winograd = 1.0 if units.is_tensor or form != "3x3" else 0.7
@@ -176,9 +180,12 @@ def _depthwise_kernel(work: Work, shape: Convolution, target: Target) -> str:
     """cuDNN gets all that is channels-last, and of the rest only fp16 filters up to 5x5."""
     if not shape.channels_last:
         return "channels-first" if work.dtype == "float16" and shape.taps <= 25 else "native"
-    # It has no tuned kernel for the weights' gradient in fp32, and falls back on a general one.
-    is_untuned = work.dtype == "float32" and shape.direction == "weight_grad"
-    return "direct" if is_untuned and not is_amd(target.device) else "channels-last"
+    # It has no tuned kernel past 7x7, nor for the weights' gradient in fp32.
+    for_weights = shape.direction == "weight_grad"
+    is_tuned = shape.taps <= 49 and not (for_weights and work.dtype == "float32")
+    if is_tuned or is_amd(target.device):
+        return "channels-last"
+    return "direct" if for_weights else "general"
 
 
 def depthwise_terms(work: Work, shape: Convolution, target: Target) -> list[Term]:
@@ -187,10 +194,9 @@ def depthwise_terms(work: Work, shape: Convolution, target: Target) -> list[Term
     own = factors.DEPTHWISE[kernel][shape.direction]
     pixels = shape.in_pixels if shape.direction == "input_grad" else shape.out_pixels
     outputs = shape.groups * shape.out_channels * pixels
-    wide = _optional(factors.WIDE_DEPTHWISE.get(kernel) if shape.taps > 49 else None)
     terms = [
         *target.memory(1.2 * work.moved_bytes, own.traffic),
-        target.issue(_CYCLES_PER_TAP[kernel] * outputs * shape.taps, own.taps, *wide),
+        target.issue(_CYCLES_PER_TAP[kernel] * outputs * shape.taps, own.taps),
         target.issue(0.4 * outputs, own.outputs),
     ]
     return scaled(terms, 1, own.whole)
@@ -199,7 +205,7 @@ def depthwise_terms(work: Work, shape: Convolution, target: Target) -> list[Term
 # What one SM gets through in a cycle with each backend's instructions, forward and backward. The
 # flash and efficient kernels predate Hopper's tensor cores and do not get faster with them.
 _ATTENTION_FLOPS_PER_CYCLE = {
-    "cudnn": (16000, 10000),
+    "cudnn": (16000, 5000),
     "flex": (2200, 1700),
     "flash": (1800, 1500),
     "efficient": (850, 510),
