@@ -10,8 +10,10 @@ import pytest
 
 from lightning_jobs import FILES, artifacts, runs, wait_until
 from lightning_jobs import store as store
+from optracker import load_trace
 from optracker.cli import main
 from optracker.integrations import signal_watch
+from optracker.integrations.answer import Answer
 from optracker.signals import deferred
 
 pytestmark = [
@@ -104,6 +106,23 @@ def pause(step):
     Path("job.py").write_text(handling + LOOP)
     assert main(["run", "optracker.targets=[]", "job.py"]) == 0
     assert [run.info.status for run in runs(store)] == ["KILLED"]
+
+
+def test_sigterm_ends_a_dry_run_in_the_search_for_its_report(monkeypatch):
+    def search(*_):
+        signal.raise_signal(signal.SIGTERM)
+        pytest.fail("The search went on.")
+
+    monkeypatch.setattr(Answer, "add_reports", search)
+    Path("job.py").write_text("import time, torch\nmodel, pause = torch.nn.Linear(4, 1), id" + LOOP)
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            main(["dry-run", "optracker.output_dir=out", "optracker.targets=[]", "job.py"])
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+    assert load_trace("out").operations
 
 
 def test_a_watched_script_sees_only_its_own_handlers():

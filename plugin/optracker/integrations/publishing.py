@@ -119,17 +119,20 @@ class Publisher:
     def finish(
         self, trace: Trace, status: str, extra_metrics: Mapping[str, float] | None = None
     ) -> Published:
-        """Ctrl-C can interrupt this once the trace is saved. It may then be called again."""
+        """Ctrl-C can interrupt this once the trace is saved. It may then be called again.
+
+        SIGTERM waits only for the writing and the upload. A live run defers it for longer itself.
+        """
+        answer = self.save(trace, status)
+        limit_s = UPLOAD_LIMIT_S - self._wait_for_early_answer(answer)
+        answer = self._answer or answer
+        answer.manifest = replace(answer.manifest, status=status)
+        if not answer.is_complete:
+            self.published.assessment = answer.predict(trace, extra_metrics or {})
+            if self.published.assessment is not None:
+                self._summarise(answer, trace)
+                answer.add_reports(self.published.assessment)
         with deferred_for_end(status):
-            answer = self.save(trace, status)
-            limit_s = UPLOAD_LIMIT_S - self._wait_for_early_answer(answer)
-            answer = self._answer or answer
-            answer.manifest = replace(answer.manifest, status=status)
-            if not answer.is_complete:
-                self.published.assessment = answer.predict(trace, extra_metrics or {})
-                if self.published.assessment is not None:
-                    self._summarise(answer, trace)
-                    answer.add_reports(self.published.assessment)
             with deferred():
                 self._write(answer)
             self._summarise(answer, trace)
