@@ -1,5 +1,6 @@
 """What a live run does on a GPU, with the backend replaced."""
 
+import math
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -39,6 +40,8 @@ def gpu(monkeypatch):
             Gpu.profiled |= profiler.records_this_thread()
             Gpu.clock_s += 0.01 * (Gpu.slowdown if Gpu.profiled else 1)
 
+    # The watch for changes reads the real clock, which a busy machine shifts.
+    monkeypatch.setattr("optracker.loops.changes._SHIFT_S", math.inf)
     monkeypatch.setitem(backend.BACKENDS, "cpu", Gpu)
     monkeypatch.setattr(profiler.Profiler, "synchronize", Gpu.synchronize)
     return Gpu
