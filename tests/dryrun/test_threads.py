@@ -11,9 +11,11 @@ import tempfile
 import threading
 import time
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from torch import nn
 from disk import snapshot
 from dry_models import Lit
 from optracker import OpTrackerError, dry_run
-from optracker.dryrun.patches import modules, names_in
+from optracker.dryrun.patches import Patches, modules, names_in
 from optracker.dryrun.shims.registry import SHIMS
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning", "ignore:::lightning")
@@ -219,6 +221,18 @@ def test_an_object_that_saves_when_it_is_deleted_does_so_in_the_sandbox():
 
     assert "results.json" in trace.notes[0]
     assert os.listdir() == []
+
+
+def test_a_replacement_that_a_library_keeps_does_not_keep_the_model():
+    """Lightning wraps `torch.compile` as it is imported, which may be during a dry run."""
+    library, model = SimpleNamespace(compile=print), nn.Identity()
+    with Patches() as patches:
+        patches.answer(library, "compile")
+        patches.answer(model, "forward")
+        kept, alive = library.compile, weakref.ref(model)
+    del model
+
+    assert kept is not print and alive() is None
 
 
 def test_the_job_takes_its_thread_for_the_main_one():

@@ -1,7 +1,9 @@
 """A dry run finds the steps of any loop, puts up with its CUDA habits, and does no harm."""
 
+import gc
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -47,6 +49,32 @@ def test_a_script_runs_as_python_would_and_leaves_the_process_as_it_was(tmp_path
     assert [op.module for op in calls(trace, "aten::linear")] == ["0", "2"]
     assert {op.phase for op in trace.operations} >= {"forward", "backward", "optimizer"}
     assert (trace.facts.batch_size, trace.facts.planned_steps) == (4, None)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sys.modules['second_name'] = sys.modules['__main__']",  # as `multiprocess` does
+        "sys.models.compiled = torch.compile(abs)",  # as bitsandbytes does
+        "torch.distributed.fsdp.fully_shard(subclass(nn.Identity)())",
+        "subclass(nn.parallel.DistributedDataParallel)(model)",
+        "torch.ones(1).cuda().as_subclass(subclass(torch.Tensor))",
+    ],
+)
+def test_a_scripts_model_ends_with_its_dry_run(line, monkeypatch):
+    monkeypatch.setitem(sys.modules, "second_name", None)
+    monkeypatch.setattr(sys, "models", weakref.WeakSet(), raising=False)
+    subclass = """
+        import torch.distributed.fsdp
+        def subclass(kind):
+            return type("Own", (kind,), {"method": lambda self: None})
+        sys.models.add(model)
+    """
+
+    traced(SETUP, subclass, line, LOOP.format(""))
+    gc.collect()
+
+    assert list(sys.models) == []
 
 
 def test_cuda_habits():

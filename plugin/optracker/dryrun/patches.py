@@ -152,6 +152,8 @@ class Patches(ExitStack):
             for name, value in list(names_in(module).items()):
                 while id(value) in self._originals:
                     vars(module)[name] = value = self._originals[id(value)][0]
+        self._originals.clear()  # A wrapper that lives on holds us, and these hold the job's model.
+        self._aliased.clear()
 
 
 def forget_answers(module: ModuleType, patches: Patches) -> None:

@@ -33,9 +33,17 @@ def run_dry(job: Callable[[DryState], Trace], settings: Settings | None = None) 
 
     The job must keep none of the user's objects, since they may write when they are deleted.
     """
+
+    def work() -> Trace:
+        dry = DryState(box, settings or Settings())
+        try:
+            return job(dry)
+        finally:  # A library may keep a shim's function, which holds the state and so the model.
+            vars(dry).update(vars(DryState(box)))
+
     _start_torch()
     with sandbox() as box:
-        trace = box.run(lambda: job(DryState(box, settings or Settings())))
+        trace = box.run(work)
     return replace(trace, notes=(*box.notes, *trace.notes))
 
 

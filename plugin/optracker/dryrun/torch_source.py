@@ -201,7 +201,7 @@ class DryTorchSource:
         is_complete = not self._dry.has_idle_weights(detector.optimizers)
         if is_steady and (is_complete or detector.step >= _PATIENCE):
             self._steps.begin(
-                lambda: discover(detector.optimizers).model, detector.optimizers, batch
+                lambda: discover(detector.optimizers, is_dry=True).model, detector.optimizers, batch
             )
             if self._records_all:
                 self._steps.keep_batch_size()

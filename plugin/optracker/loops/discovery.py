@@ -10,6 +10,7 @@ from torch.amp import GradScaler
 from torch.nn import Module, ModuleDict
 
 from optracker.capture.live.lines import frames
+from optracker.jobs.spec import is_kind
 
 # Where the wrappers of torch.compile, DistributedDataParallel and Fabric keep the model.
 _INNER = ("_orig_mod", "module", "_forward_module")
@@ -36,7 +37,8 @@ class Found(NamedTuple):
     layouts: list[Any]
 
 
-def discover(optimizers: Iterable[torch.optim.Optimizer]) -> Found:
+def discover(optimizers: Iterable[torch.optim.Optimizer], is_dry: bool = False) -> Found:
+    """A live run passes over the models of earlier dry runs, which a library may still hold."""
     weights = (w for o in optimizers for group in o.param_groups for w in group["params"])
     devices = {weight.device for weight in weights}
     iterator = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -48,6 +50,8 @@ def discover(optimizers: Iterable[torch.optim.Optimizer]) -> Found:
     held = {id(child) for module in modules for child in module.children()}
     chains = [list(from_the_outside(module)) for module in modules if id(module) not in held]
     chains = [c for c in chains if any(weight.device in devices for weight in c[-1].parameters())]
+    if not is_dry:
+        chains = [c for c in chains if not any(is_kind(w, "DryTensor") for w in c[-1].parameters())]
     return Found(
         _joined({id(chain[-1]): chain[-1] for chain in chains}),
         [module for chain in chains for module in chain],

@@ -207,7 +207,10 @@ def _own_process_state(folder: Path, variables: Mapping[str, str]) -> Iterator[N
         with warnings.catch_warnings():
             yield
     finally:
-        sys.argv, sys.path[:], sys.modules["__main__"] = argv, path, modules["__main__"]
+        sys.argv, sys.path[:], script = argv, path, sys.modules["__main__"]
+        # Importing `multiprocess` gives the script a second name.
+        names = [name for name, module in sys.modules.copy().items() if module is script]
+        sys.modules.update(dict.fromkeys(names, modules["__main__"]))
         sys.stdout, sys.stderr = streams
         os.environ.clear()
         os.environ.update(environment)

@@ -81,6 +81,8 @@ def _become_replica(wrapper: Any, module: Module, dry: DryState) -> None:
 
 @shim("torch.distributed")
 def _process_group(dist: Any, patches: Patches, dry: DryState) -> None:
+    for classes in (_passing_on, _sharded_kind):  # A script's class holds all its variables.
+        patches.callback(classes.cache_clear)
     if dist.is_initialized():  # the group is a real one of the caller's, whose ranks would wait
         patches.answer(dist, _COLLECTIVES, SimpleNamespace(wait=lambda: True))
         patches.answer(dist, "new_group destroy_process_group")

@@ -135,6 +135,7 @@ def _on_host(kind: Any) -> Any:
 @shim("torch")
 def _subclasses(_torch: Any, patches: Patches, dry: DryState) -> None:
     """A tensor of a library's class, such as torchvision's boxes, must stay one of ours too."""
+    patches.callback(_dry_kind.cache_clear)
 
     @patches.wrap(torch.Tensor, "as_subclass")
     def _(original: Any, tensor: Any, cls: type) -> Any:

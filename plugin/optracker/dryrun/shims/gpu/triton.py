@@ -28,6 +28,7 @@ class _Accesses(NamedTuple):
 
 @shim("triton.runtime.jit")
 def _launches(jit: Any, patches: Patches, dry: DryState) -> None:
+    patches.callback(_accesses.cache_clear)
     if inspect.isclass(jit.KernelInterface):  # the base of kernels, autotuners and heuristics
         patches.wrap(jit.KernelInterface, "__getitem__")(lambda _, k, __: partial(_launch, k))
 
