@@ -33,7 +33,7 @@ def _own_folder(tmp_path, monkeypatch):
     for name in (*ours, factory.RUN_VARIABLE, "MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID"):
         monkeypatch.setenv(name, "")  # so that what a command sets in this process is undone too
         monkeypatch.delenv(name)
-    monkeypatch.setattr(factory, "has_trainer", False)
+    monkeypatch.setattr(factory, "has_fit", False)
 
 
 @pytest.fixture(scope="session")

@@ -189,7 +189,7 @@ def live(monkeypatch):
             patch.setattr(sys, "argv", ["train.py", "--callback"])
             patch.setattr(sys, "path", list(sys.path))
             patch.setattr(os, "environ", os.environ.copy())
-            patch.setattr("optracker.integrations.scripts.factory.has_trainer", False)
+            patch.setattr("optracker.integrations.scripts.factory.has_fit", False)
             gc.freeze()  # so that no model of an earlier test is found
             try:
                 start()

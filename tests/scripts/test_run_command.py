@@ -5,6 +5,8 @@ import runpy
 import signal
 import subprocess
 import sys
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -13,8 +15,10 @@ import torch
 
 from dry_scripts import write
 from lightning_jobs import store as store
-from optracker import load_trace, predict
+from optracker import OpTrackerWarning, load_trace, predict
 from optracker.cli import main
+from optracker.integrations.publishing import Publisher
+from optracker.integrations.scripts import factory
 
 pytestmark = pytest.mark.slow
 
@@ -128,8 +132,7 @@ def test_a_frameworks_loop_is_predicted_for_its_mix_of_batches(loop, store, monk
     runpy.run_path(script)
     plain = torch.load("weights")
 
-    command = ["run", "optracker.output_dir=out", "optracker.targets=[]", script]
-    subprocess.run([sys.executable, "-m", "optracker", *command], check=True)
+    assert main(["run", "optracker.output_dir=out", "optracker.targets=[]", script]) == 0
 
     torch.testing.assert_close(torch.load("weights"), plain, rtol=0, atol=0)
     trace = load_trace("out/trace.json.gz")
@@ -208,6 +211,63 @@ def test_a_script_ends_as_it_would_have(script, status, shown):
     assert done.returncode == status
     assert shown in done.stderr
     assert "launch.py" not in done.stderr
+
+
+@pytest.fixture
+def warnings_of(monkeypatch):
+    """Runs a script that ignores all warnings, and gives those of ours that are shown anyway."""
+    for name in ("argv", "path"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(Publisher, "finish", lambda self, *_: self.published)
+    connector = "pytorch_lightning.trainer.connectors.callback_connector"
+    monkeypatch.setattr(f"{connector}._load_external_callbacks", lambda _: factory.callbacks())
+
+    def run(lines):
+        script = write("import warnings\nwarnings.simplefilter('ignore')", PLAIN, LIGHTNING, lines)
+        with warnings.catch_warnings(record=True) as shown, suppress(SystemExit):
+            main(["run", "optracker.output_dir=out", "optracker.steps=[5]", script])
+        return " ".join(str(each.message) for each in shown if each.category is OpTrackerWarning)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        ("sys.exit(0)", "never updated an optimizer"),
+        ("pl.Trainer(logger=False)", "never updated an optimizer"),
+        ("fit()", "There is no trace: the fit ended after 3 step(s)"),
+        ("torch.optim.SGD(Model().parameters()).step()", "There is no trace: a step begins"),
+    ],
+)
+def test_a_run_without_a_trace_says_why(lines, reason, warnings_of):
+    assert reason in warnings_of(lines)
+
+
+def test_a_script_can_ignore_our_warnings_by_name(warnings_of):
+    ignoring = "import optracker\nwarnings.simplefilter('ignore', optracker.OpTrackerWarning)"
+    assert warnings_of(ignoring) == ""
+
+
+def test_a_trainer_that_never_fits_leaves_the_scripts_own_loop_to_be_tracked(warnings_of):
+    warnings_of("pl.Trainer(logger=False)\ntrain()")
+
+    assert load_trace("out/trace.json.gz").steps == [5]
+
+
+def test_a_scripts_own_dry_run_is_no_part_of_its_job(warnings_of):
+    warnings_of("""
+        import gc, optracker
+        gc.freeze()  # so that no model of an earlier test is found
+        left = []
+        optracker.dry_run(lambda: left.append(Model()) or left[0], lambda: torch.ones(4, 8))
+        train()
+        gc.unfreeze()
+    """)
+
+    trace = load_trace("out/trace.json.gz")
+    assert (trace.facts.model, trace.steps) == ("Sequential", [5])
 
 
 def test_each_job_of_a_sweep_has_a_process_and_the_worst_status_counts(capfd):

@@ -6,14 +6,13 @@ from typing import Any
 RUN_VARIABLE = "OPTRACKER_RUN"
 """Set by `optracker run`, to its `logger` group as JSON. DDP's processes inherit it."""
 
-has_trainer = False
+has_fit = False
+"""Whether a Trainer has begun to fit in this process. The callback then does the tracking."""
 
 
 def callbacks() -> list[Any]:
-    global has_trainer
     if RUN_VARIABLE not in os.environ:
         return []
     from optracker.integrations.scripts.live_callback import RunCallback
 
-    has_trainer = True
     return [RunCallback()]

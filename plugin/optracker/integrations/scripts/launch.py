@@ -2,12 +2,13 @@
 
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from optracker.errors import OpTrackerError
+from optracker.errors import OpTrackerError, OpTrackerWarning
 
 _OURS = str(Path(__file__).parents[2])
 
@@ -28,6 +29,13 @@ def run_as_main(script: str, arguments: Sequence[str]) -> None:
     sys.argv = [str(Path(script).expanduser()), *arguments]
     sys.path.insert(0, str(path.resolve().parent))
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+
+def unmute_warnings() -> None:
+    """Many scripts ignore all warnings. Ours are still shown, unless a filter names their class."""
+    actions = {action for action, _, kind, *_ in warnings.filters if kind is OpTrackerWarning}
+    if actions <= {"default"}:
+        warnings.simplefilter("default", OpTrackerWarning)
 
 
 def print_traceback(error: BaseException) -> None:

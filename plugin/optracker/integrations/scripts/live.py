@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,12 @@ from optracker.integrations import signal_watch
 from optracker.integrations.mlflow.manifest import KILLED
 from optracker.integrations.mlflow.runs import Destination
 from optracker.integrations.scripts import factory
-from optracker.integrations.scripts.launch import print_traceback, run_as_main, script_path
+from optracker.integrations.scripts.launch import (
+    print_traceback,
+    run_as_main,
+    script_path,
+    unmute_warnings,
+)
 from optracker.integrations.scripts.options import ScriptOptions
 from optracker.prediction import check_options
 from optracker.settings import OVERRIDES_VARIABLE, Settings
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from optracker.integrations.scripts.live_loop import LiveLoop
 
 GROUPS = ("optracker", "logger")
+
+_WITH_THE_CALLBACK = ("lightning.pytorch.", "pytorch_lightning.")
 
 
 def run_script(script: str, arguments: Sequence[str], options: ScriptOptions) -> int:
@@ -34,26 +40,19 @@ def run_script(script: str, arguments: Sequence[str], options: ScriptOptions) ->
     os.environ[OVERRIDES_VARIABLE] = f"{options.overrides} {os.environ.get(OVERRIDES_VARIABLE, '')}"
     os.environ[factory.RUN_VARIABLE] = json.dumps(options.logger)
     try:
-        with _following(settings) as outcome:
+        with _following(settings, script):
             run_as_main(script, arguments)
     except Exception as error:
         print_traceback(error)
         return 1
-    if settings.enabled and not (outcome.has_trained or factory.has_trainer):
-        warn(f"{script} never updated an optimizer in its own process, so nothing was tracked.")
     return 0
 
 
-@dataclass
-class _Outcome:
-    has_trained: bool = False
-
-
 @contextmanager
-def _following(settings: Settings, is_first: bool = True) -> Iterator[_Outcome]:
-    """Any loop in this process, and in those that torch spawns from it."""
+def _following(settings: Settings, name: str, is_first: bool = True) -> Iterator[None]:
+    """Any loop in this process, which messages call `name`, and in those that torch spawns."""
     loops: list[LiveLoop] = []
-    outcome, status, undo = _Outcome(), "FAILED", ExitStack()
+    has_trained, status, undo = False, "FAILED", ExitStack()
 
     def follow(_: str) -> None:
         from optracker.integrations.scripts.live_loop import LiveLoop
@@ -62,26 +61,29 @@ def _following(settings: Settings, is_first: bool = True) -> Iterator[_Outcome]:
         start = sys.modules["torch.multiprocessing"].start_processes
 
         def start_processes(fn: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-            outcome.has_trained = True  # or the worker says so
-            is_lightnings = factory.has_trainer  # whose workers get the callback
+            nonlocal has_trained
+            has_trained = True  # or the worker says so
+            is_lightnings = str(getattr(fn, "__module__", "")).startswith(_WITH_THE_CALLBACK)
             return start(
                 fn if is_lightnings else partial(_work, settings, fn), *arguments, **keywords
             )
 
-        for name in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
-            names = vars(sys.modules[name])
+        for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
+            names = vars(sys.modules[module])
             undo.callback(names.update, start_processes=names["start_processes"])
             names["start_processes"] = start_processes
 
     def finish(status: str) -> None:
-        outcome.has_trained |= any(loop.finish(status) for loop in loops)
+        nonlocal has_trained
+        unmute_warnings()
+        has_trained |= any(loop.finish(status) for loop in loops)
 
     with signal_watch.watching():
         signal_watch.before_dying(partial(finish, KILLED))
         try:
             # torch is the script's to import, after it has set the variables that torch reads.
             with undo, on_import(["torch"] if settings.enabled else [], follow):
-                yield outcome
+                yield
             status = "FINISHED"
         except SystemExit as leaving:
             status = "FAILED" if leaving.code else "FINISHED"
@@ -95,10 +97,15 @@ def _following(settings: Settings, is_first: bool = True) -> Iterator[_Outcome]:
             except KeyboardInterrupt:
                 finish(KILLED)
                 raise
+            is_expected = settings.enabled and is_first and status == "FINISHED"
+            if is_expected and not (has_trained or factory.has_fit):
+                warn(
+                    f"{name} never updated an optimizer in its own process, so it was not tracked."
+                )
 
 
 def _work(settings: Settings, function: Callable[..., Any], rank: int, *arguments: Any) -> Any:
-    with _following(settings, is_first=rank == 0):
+    with _following(settings, "The first spawned worker", is_first=rank == 0):
         return function(rank, *arguments)
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from optracker.dryrun.threads import in_dry_run
 from optracker.errors import forgiving
 from optracker.integrations.live_run import LiveRun
 from optracker.integrations.mlflow.manifest import RUNNING
 from optracker.integrations.mlflow.runs import Destination
 from optracker.integrations.publishing import Publisher, deferred_for_end
 from optracker.integrations.scripts import factory
+from optracker.integrations.scripts.launch import unmute_warnings
 from optracker.loops.rank_exchange import is_one_of_several
 from optracker.loops.torch_source import TorchHooksSource
 from optracker.settings import Settings
@@ -27,12 +29,9 @@ class LiveLoop:
         self._run = LiveRun(settings)
         self._new_publisher = lambda: Publisher(settings, destination())
         self._source = TorchHooksSource(
-            settings,
-            self._answer,
-            self._run.note_reading,
-            lambda: not factory.has_trainer and (is_first or is_one_of_several()),
+            settings, self._answer, self._run.note_reading, self._is_wanted
         )
-        self._is_open = True
+        self._is_open, self._is_first = True, is_first
 
     def finish(self, status: str) -> bool:
         """Whether the script trained at all. If Ctrl-C interrupts this, it may be called again."""
@@ -49,6 +48,13 @@ class LiveLoop:
                         run.publish(self._new_publisher, status)
             run.finish(status)
         return bool(source.detector.step)
+
+    def _is_wanted(self) -> bool:
+        is_own = not (factory.has_fit or in_dry_run())
+        is_wanted = is_own and (self._is_first or is_one_of_several())
+        if is_wanted and not self._source.detector.step:
+            unmute_warnings()
+        return is_wanted
 
     def _answer(self) -> None:
         with deferred(), forgiving("There is no answer before the end of the script"):
