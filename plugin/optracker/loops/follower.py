@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -16,18 +15,16 @@ from optracker.capture.session import Session, profiler_is_running
 from optracker.errors import describe, forgiving
 from optracker.loops.batches import BatchShapes, elements_of, loader_sizes, pins_memory
 from optracker.loops.changes import ChangeWatch
-from optracker.loops.kept_steps import KeptSteps, Tracked
+from optracker.loops.kept_steps import Tracked
 from optracker.loops.ledger.occasional import BEFORE_THE_RUN
 from optracker.loops.loader_clock import LoaderClock
-from optracker.loops.memory_watch import MemoryWatch
-from optracker.loops.mix import Mix, level_of
-from optracker.loops.padding import Padding
+from optracker.loops.measurements import Measurements
+from optracker.loops.mix import level_of
 from optracker.loops.plain_steps import PlainSteps
 from optracker.loops.readings import Reading
-from optracker.loops.rounds import Rounds
 from optracker.loops.schedule import DEFAULT_STEPS, StepSchedule
 from optracker.loops.source import Source
-from optracker.loops.validation import ValidationTracker
+from optracker.loops.step_choice import StepChoice
 from optracker.settings import Settings
 from optracker.signals import deferred
 from optracker.trace import Trace
@@ -90,11 +87,8 @@ class LiveFollower:
     ) -> None:
         self.is_stopped, self.step_count = False, first_step
         self.problem: str | None = None
-        self._source = source
-        self._on_answer, self._total_steps = on_answer, settings.total_steps
+        self._source, self._on_answer = source, on_answer
         self._schedule = schedule = StepSchedule(settings)
-        if first_step > 1:
-            schedule.delay(1, first_step - 1)
         self.backend = backend_of(device)
         self.session = Session(
             model,
@@ -103,25 +97,21 @@ class LiveFollower:
             max_steps=schedule.max_kept,
             reuse=schedule.open_ended,
         )
-        self._mix = Mix()
-        self._kept = KeptSteps(self.session.steps, self._mix)
-        self._validation = ValidationTracker(self.session)
-        self._loader = LoaderClock(None, 0.0)
-        self._memory = MemoryWatch(self.session, self.backend)
         changes, uses = ChangeWatch(source.optimizers), self.session.line_uses
         self._plain = PlainSteps(self.backend, uses, changes, on_reading, started_s)
         self._clock, self._ledger = self._plain.clock, self._plain.ledger
-        self._rounds = Rounds(schedule, self._kept, self._plain)
+        self._measured = measured = Measurements(
+            source, self.session, self.backend, schedule, self._plain, settings.total_steps
+        )
+        self._mix, self._validation = measured.mix, measured.validation
+        self._rounds = measured.rounds
+        self._choice = StepChoice(schedule, measured.mix, source, first_step)
         self._began_s, self._refresh_s = time.monotonic(), _REFRESH_S
         self._loader_sizes: list[int] = []
-        self._pins_memory: bool | None = None
-        self._padding = Padding()
         self._batch = _Batch.NONE
         self._step: _Step | None = None
-        self._next_candidate = schedule.next_from(first_step)
         self._is_answer_due = False
         self._was_displaced = False  # the session stepped aside, and has warned
-        self._has_met_capture = False
 
     @property
     def is_tracking(self) -> bool:
@@ -148,7 +138,7 @@ class LiveFollower:
         if not self.is_stopped:
             try:
                 if self.backend.is_capturing():
-                    self._has_met_capture = True
+                    self._measured.has_met_capture = True
                     self._clock.drop_step()
                     self._ledger.drop()
                 else:
@@ -169,21 +159,21 @@ class LiveFollower:
     # The events.
 
     def loader_started(self, loaders: Any, started_s: float) -> None:
-        self._loader = LoaderClock(loaders, started_s)
+        self._measured.loader = LoaderClock(loaders, started_s)
         self._loader_sizes = list(loader_sizes(loaders))
-        self._pins_memory = pins_memory(loaders)
+        self._measured.pins_memory = pins_memory(loaders)
         if not self.step_count:
-            self._ledger.counts_first_start = self._loader.restarts_workers
+            self._ledger.counts_first_start = self._measured.loader.restarts_workers
             self._ledger.begin(BEFORE_THE_RUN)
 
     def fetch_started(self, ends_batch: bool = True) -> None:
         was_tracking = self.is_tracking
         if ends_batch:
             self._close_batch()
-        self._loader.start_fetch(is_cold=was_tracking)
+        self._measured.loader.start_fetch(is_cold=was_tracking)
 
     def fetch_ended(self) -> None:
-        self._loader.end_fetch()
+        self._measured.loader.end_fetch()
 
     def batch_arrived(self, batch: Any, is_steady: bool = True) -> None:
         self._close_batch()
@@ -192,18 +182,20 @@ class LiveFollower:
         elements, leads_step = elements_of(batch), self._step is None
         level, step = level_of(elements), self._step or _Step(is_steady)
         self._step, self._batch = step, _Batch.ARRIVED
-        self._loader.note_batch()
-        is_worth_a_look = self.step_count >= self._next_candidate or level not in self._mix.settled
+        self._measured.loader.note_batch()
+        is_worth_a_look = (
+            self.step_count >= self._choice.next_candidate or level not in self._mix.settled
+        )
         tracked = None
         if step.tracked is not None:
             self.session.resume()
         elif is_worth_a_look and is_steady:
-            tracked = self._choose(level, leads_step)
+            tracked = self._choice.choose(self.step_count, level, leads_step)
         self._ledger.sampler.is_validating = False
         if leads_step:  # step 0 warms up
             self._plain.begin_step(self.step_count, level, is_steady and self.step_count > 0)
         if tracked is not None:
-            self._padding.note(batch)
+            self._measured.padding.note(batch)
             self._start_tracking(step, tracked)
         self._mix.see(level)
         step.elements += elements
@@ -248,18 +240,18 @@ class LiveFollower:
         if self.is_tracking:
             self.session.pause()
         self._clock.interrupt()
-        self._loader.interrupt()
+        self._measured.loader.interrupt()
 
     def epoch_ended(self) -> None:
         self.interrupted()
-        self._loader.end_epoch()
+        self._measured.loader.end_epoch()
         self._ledger.ends_epoch = True
 
     def loader_ended(self) -> None:
         """The loader has run out. Unlike `epoch_ended`, this may come in the middle of a step."""
         self._clock.interrupt()
-        self._loader.interrupt()
-        self._loader.end_epoch()
+        self._measured.loader.interrupt()
+        self._measured.loader.end_epoch()
         self._ledger.end_first_epoch()
 
     def step_dropped(self) -> None:
@@ -286,33 +278,7 @@ class LiveFollower:
         return self.trace()
 
     def trace(self) -> Trace:
-        seen, accumulation = self._expected_steps(), self._kept.accumulation()
-        steps = self._kept.weighted(seen)
-        trace = self.session.trace(
-            batch_size=self._kept.batch_size(seen),
-            accumulation=accumulation,
-            batches_seen=self._mix.batches.total() if self._mix.varies else None,
-            loader_pins_memory=self._pins_memory,
-            **self._padding.facts(),
-            **self._plain.facts(seen, self._source.steps_per_epoch()),
-            **self._loader.facts(accumulation * self._loader.fetches_per_batch),
-        )
-        notes = [*self._rounds.notes(), *self._plain.notes(), *trace.notes, *self._kept.notes()]
-        if seen is not self._mix.steps:
-            notes.append("The rest of the run is taken to have batches of the latest size.")
-        if self._has_met_capture:
-            notes.append("The script captures CUDA graphs. Only its steps outside them are seen.")
-        validation = self._validation.steps(steps[-1])
-        trace = replace(trace, records=steps, validation=validation, notes=tuple(notes))
-        return self._memory.completed(self._source.completed(trace, self.step_count))
-
-    def _expected_steps(self) -> Counter[int]:
-        """The steps of the run by level: those seen and, after a change of size, those to come."""
-        if (level := self._plain.changes.lasting_level) is not None:
-            total = self._total_steps or self._source.planned_steps(self.step_count) or 0
-            if total > self.step_count:
-                return self._mix.steps + Counter({level: total - self.step_count})
-        return self._mix.steps
+        return self._measured.trace(self.step_count)
 
     def _close_batch(self, may_answer: bool = True) -> None:
         if self._step is not None and self._batch in (_Batch.TRAINED, _Batch.UPDATED):
@@ -349,36 +315,21 @@ class LiveFollower:
             step.tracked.was_skipped = step.skipped > 0
             self._keep(step.tracked)
             self._ledger.resume()
-        elif self.step_count > self._next_candidate and step.is_steady:
-            self._next_candidate = self._schedule.next_from(self.step_count)
-        self._memory.step_ended(number, step.tracked is not None)
+        elif self.step_count > self._choice.next_candidate and step.is_steady:
+            self._choice.look_ahead(self.step_count)
+        self._measured.memory.step_ended(number, step.tracked is not None)
         if plain.change is not None:
             change, plain.change = plain.change, None
             self._is_answer_due |= self._rounds.meet(change, self.step_count)
             if change.kind == "host" and self._rounds.awaits_answer:
-                self._loader.forget_fetches()
+                self._measured.loader.forget_fetches()
             if self._schedule.is_default:
-                self._next_candidate = self._schedule.next_from(self.step_count)
+                self._choice.look_ahead(self.step_count)
         if not self._rounds.awaits_answer:
             elapsed_s = time.monotonic() - self._began_s
             if plain.is_slowed or elapsed_s > self._refresh_s:
                 self._is_answer_due, plain.is_slowed = True, False
                 self._refresh_s = max(self._refresh_s, elapsed_s * _REFRESH_RATIO)
-
-    def _choose(self, level: int, leads_step: bool) -> Tracked | None:
-        mix, number = self._mix, self.step_count
-        is_candidate = leads_step and number >= self._next_candidate
-        if is_candidate and not self._schedule.only_if_last(number):
-            return Tracked(is_scheduled=True)
-        if not self._schedule.is_default:
-            mix.settled.add(level)
-        elif (leads_step and mix.matters_for_time(level)) or mix.matters_for_memory(
-            level, self._source.is_last_batch()
-        ):
-            return Tracked(is_whole=leads_step)
-        if is_candidate and self._source.may_end_after(number):
-            return Tracked(is_stand_in=True)
-        return None
 
     def _start_tracking(self, step: _Step, tracked: Tracked) -> None:
         if profiler_is_running():
@@ -403,11 +354,13 @@ class LiveFollower:
         schedule, rounds = self._schedule, self._rounds
         tracked.was_skipped |= self._source.skipped_update(step)
         rounds.keep(step, tracked, self.session.has_compiled, self.step_count)
-        if self.step_count > self._next_candidate or not schedule.open_ended:
-            self._next_candidate = schedule.next_from(self.step_count)
-        if rounds.awaits_answer and self._kept.has_steady:
+        if self.step_count > self._choice.next_candidate or not schedule.open_ended:
+            self._choice.look_ahead(self.step_count)
+        if rounds.awaits_answer and self._measured.kept.has_steady:
             kept = len(self.session.steps)
-            self._is_answer_due = schedule.answers_after(step.index, kept, self._next_candidate)
+            self._is_answer_due = schedule.answers_after(
+                step.index, kept, self._choice.next_candidate
+            )
             rounds.awaits_answer = not self._is_answer_due
             elapsed_s = time.monotonic() - self._began_s
             self._refresh_s = max(self._refresh_s, elapsed_s * _REFRESH_RATIO)
