@@ -111,7 +111,7 @@ def pause(step):
 def test_sigterm_ends_a_dry_run_in_the_search_for_its_report(monkeypatch):
     def search(*_):
         signal.raise_signal(signal.SIGTERM)
-        pytest.fail("The search went on.")
+        Path("went on").touch()
 
     monkeypatch.setattr(Answer, "add_reports", search)
     Path("job.py").write_text("import time, torch\nmodel, pause = torch.nn.Linear(4, 1), id" + LOOP)
@@ -122,7 +122,7 @@ def test_sigterm_ends_a_dry_run_in_the_search_for_its_report(monkeypatch):
     finally:
         signal.signal(signal.SIGTERM, before)
 
-    assert load_trace("out").operations
+    assert load_trace("out").operations and not Path("went on").exists()
 
 
 def test_a_watched_script_sees_only_its_own_handlers():
