@@ -13,7 +13,7 @@ from scipy import sparse
 from fitting.observations import Observation, Stretch
 from optracker.costs import Work
 from optracker.prediction.timing.evidence import class_of
-from optracker.prediction.timing.factors import DECLARED, Factor
+from optracker.prediction.timing.factors import DECLARED, HEAT, Factor
 from optracker.prediction.timing.host import host_terms
 from optracker.prediction.timing.kernels import kernel_terms
 from optracker.prediction.timing.terms import OVERLAP, Resource, Target, Term, scaled
@@ -74,7 +74,7 @@ class Problem:
         self._classify()
 
     def _work(self, work: Work, each: Observation) -> int:
-        key = (work, each.target, each.factors, each.power_factors)
+        key = (work, each.target, each.factors, each.power_factors, each.family is None)
         if key in self._kernels:
             return self._kernels[key]
         return self._add(key, each, kernel_terms(work, each.target))
@@ -91,6 +91,8 @@ class Problem:
         kernel = self._kernels[key] = len(self._kernels)
         for resource, ms, own in terms:
             if ms > 0:
+                if each.family is None:  # A lone operator does not heat its board.
+                    own = tuple(factor for factor in own if factor is not HEAT)
                 own += each.factors + (each.power_factors if resource == Resource.POWER else ())
                 product = self._products.setdefault((each.target, own), len(self._products))
                 self._terms.append((kernel, resource, product, ms))

@@ -67,6 +67,8 @@ ISSUE = _declare("issue", {**_BY_FAMILY, **_ON_ROCM})
 OLDER_ROCM = _declare("issue on ROCm", {"era": 0.5})
 LAUNCH_FLOOR = _declare("launch floor", _BY_FAMILY)
 GEFORCE_CLOCK = _declare("GeForce clock", {"arch_family": 0.05, "gpu": 0.03})
+# A board that takes its power from the slot has no fan. Minutes of training heat it, and it slows.
+HEAT = _declare("heat of a slot-powered board", {"board": 0.2}, lowest=0)
 
 # The host.
 DISPATCH = _declare("host dispatch")

@@ -106,4 +106,4 @@ def _streaming_terms(work: Work, target: Target) -> list[Term]:
         if kind == "layer_norm_backward" and rows <= _ROWS_FOR_ONE_BLOCK:
             walk_ms = 6 * rows / target.cycles_per_ms
             terms.append(Term(Resource.FIXED, walk_ms, (factors.NORM_WEIGHTS,)))
-    return scaled(terms, 1, whole)
+    return scaled(terms, 1, whole, *target.heat)

@@ -15,7 +15,7 @@ from optracker.trace import dtype_bytes
 
 # A board with too few watts lowers its clock, and its voltage with it. So it loses less speed
 # than in proportion.
-_THROTTLE_EXPONENT = 0.75
+_THROTTLE_EXPONENT = 0.6
 _BOARD_W = 30  # memory and fans take about this much first
 
 _CYCLES_PER_TAP = {"channels-last": 0.06, "channels-first": 0.08, "native": 0.2, "general": 0.2, "direct": 1.6}
@@ -41,6 +41,7 @@ class _Units:
         rate, power, self._last_wave = factors.UNITS[self.name]
         self._rate = (rate, *_optional(factors.FORMAT_RATE.get(number_format)))
         self._power = (power, *_optional(factors.FORMAT_POWER.get(number_format)))
+        self._power += target.heat if self.is_tensor else ()
         self._halved = self.is_tensor and target.halved
 
         share = 0.78 if not self.is_tensor and target.traits.dual_issue else 0.92

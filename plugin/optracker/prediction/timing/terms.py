@@ -33,6 +33,8 @@ OVERLAP = 4.0
 GEFORCE_BOOST = 1.08
 """Such a card runs about this far above its rated clock."""
 
+_SLOT_W = 75
+
 # Generations of torch, each with the first version after it. 1.13 moved to cuDNN's newer engines.
 # 2.8 has faster casts and layer norms.
 OLDEST_ERA = "torch 1.0-1.9"
@@ -66,6 +68,10 @@ class Target:
     owners: Mapping[Scope, str]
     cycles_per_ms: float
     sm_cycles_per_ms: float
+
+    @property
+    def heat(self) -> tuple[Factor, ...]:
+        return (factors.HEAT,) if self.device.power_w <= _SLOT_W else ()
 
     def keys_of(self, factor: Factor) -> dict[str, Scope]:
         """The names of the coefficients that apply here."""
