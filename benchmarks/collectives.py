@@ -1,16 +1,14 @@
 """How well communication is predicted, on rows that the fit did not see.
 
-python benchmarks/collectives.py MEASUREMENTS CACHE
+python benchmarks/collectives.py MEASUREMENTS
 """
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median
-from typing import NamedTuple
 
-import workloads
 from fitting.fit_collectives import (
     Row,
     fit,
@@ -19,20 +17,10 @@ from fitting.fit_collectives import (
     read_all_to_all,
     read_rows,
 )
-from optracker import get_device, predict
-from optracker.devices.machines import link_ends
 from optracker.prediction.timing.collectives import Fabric, link_kind, shipped_fabric
 
 _SMALLEST_BYTES = 10**6
 _SMALLEST_ACROSS_BYTES = 16 * 10**6
-
-
-class Slowdown(NamedTuple):
-    """How much longer a DDP step is than that of one GPU, as a share."""
-
-    row: workloads.Row
-    measured: float
-    predicted: float
 
 
 def _errors(rows: Sequence[Row], fabric: Fabric) -> list[float]:
@@ -77,21 +65,7 @@ def across_nodes(rows: Sequence[Row]) -> dict[str, list[float]]:
     return errors
 
 
-def ddp_slowdowns(measurements: Path, cache: Path) -> Iterator[Slowdown]:
-    rows = [row for row in workloads.rows(measurements) if row.suite == "resnet50"]
-    for row in rows:
-        if row.options["gpus"] > 1:
-            alone = {**row.options, "gpus": 1}
-            base = next(r for r in rows if r.gpu == row.gpu and r.options == alone)
-            trace = workloads.trace_of(row.workload, cache)
-            _, gpu = link_ends(get_device(row.gpu))  # benchmark hosts have all their lanes
-            several_ms, one_ms = (
-                predict(trace, gpu, **options).run_time_ms for options in (row.options, alone)
-            )
-            yield Slowdown(row, row.measured_ms / base.measured_ms - 1, several_ms / one_ms - 1)
-
-
-def report(measurements: Path, cache: Path) -> None:
+def report(measurements: Path) -> None:
     rows = read_rows(measurements)
     medians = within_a_node(rows)
     print("\nCollectives within a node, 1 MB and up, each GPU count left out (median error)")
@@ -113,15 +87,8 @@ def report(measurements: Path, cache: Path) -> None:
             f"  {network:<44}{len(errors):4}{median(map(abs, errors)):7.1%}{median(errors):+7.0%}"
         )
 
-    print("\nResNet-50 under DDP against one GPU")
-    for row, measured, predicted in ddp_slowdowns(measurements, cache):
-        setup = f"{row.options['gpus']} x {row.gpu}, {row.options['precision']}"
-        print(f"  {setup:<42}measured {measured:+6.1%}  predicted {predicted:+6.1%}")
-
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("measurements", type=Path)
-    parser.add_argument("cache", type=Path, help="a folder for the dry runs' traces")
-    args = parser.parse_args()
-    report(args.measurements, args.cache)
+    report(parser.parse_args().measurements)

@@ -1,6 +1,6 @@
 """Errors of `compile=True` on published compiled steps, none of which any fit has seen.
 
-python benchmarks/compiled.py MEASUREMENTS CACHE [--rows]
+python benchmarks/compiled.py MEASUREMENTS CACHE [--training] [--rows]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import csv
 import gc
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,10 @@ Scores = Iterator[tuple[str, str, Score]]  # each with its group and its row's n
 
 _COLUMNS = {"eager_ms": False, "ms": True, "cudagraphs_ms": "reduce-overhead"}
 _TRACED_BATCH = 2
+# Their nightly of spring 2023 had the Inductor of 2.0. Padding and channels-last came after it.
+_DASHBOARD = ("inductor-hf", "inductor-timm")
+# Its own GPT-2 calls causal attention without a mask, and its loop takes the loss in bf16.
+_OWN_LOOP = "llms-from-scratch"
 _LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
 _GPT2 = {"tie_word_embeddings": False, "activation_function": "gelu_pytorch_tanh"}
 # The class in transformers, and how its config differs from the default.
@@ -96,19 +101,23 @@ def training(measurements: Path, cache: Path) -> Scores:
         except OpTrackerError as error:  # its step depends on the values in its batch
             print(f"Left out: {record['model']}. {error}")
             continue
+        scores = {}
         for column, how in _COLUMNS.items():
             if record[column]:
                 prediction = predict(
                     trace,
                     record["gpu"],
                     precision=record["precision"],
-                    torch_version=record["torch"],
+                    torch_version="2.0" if record["source"] in _DASHBOARD else record["torch"],
                     batch_size=int(record["batch"]),
                     checkpointing="full" if record["source"] == "ml-engineering" else None,
+                    attention="flash" if record["source"] == _OWN_LOOP else None,
                     compile=how,
                 )
-                score = Score.of_time(prediction, float(record[column]))
-                yield f"training, compile={how}", record["model"], score
+                scores[how] = Score.of_time(prediction, float(record[column]))
+                yield f"training, compile={how}", record["model"], scores[how]
+        if False in scores:
+            yield "training, speed-up of compile", record["model"], scores[False].over(scores[True])
 
 
 def _trace_of(record: Record, cache: Path) -> Trace:
@@ -116,7 +125,10 @@ def _trace_of(record: Record, cache: Path) -> Trace:
     if not path.exists():
         sees_images = record["source"] in ("inductor-timm", "lightning")
         dry_run(*(_image_model if sees_images else _language_model)(record)).save(path)
-    return load_trace(path)
+    trace = load_trace(path)
+    if record["source"] == _OWN_LOOP:
+        return replace(trace, facts=replace(trace.facts, compiled_modules=("net",)))
+    return trace
 
 
 def _image_model(record: Record) -> Any:
@@ -143,28 +155,32 @@ def _language_model(record: Record) -> Any:
         config._attn_implementation, optimizer = "eager", partial(torch.optim.SGD, lr=0.01)
     dtype = torch.bfloat16 if record["precision"] == "bf16-true" else torch.float32
 
-    def make_batch() -> dict[str, Tensor]:
+    def make_batch() -> Any:
         tokens = torch.full((_TRACED_BATCH, int(record["size"])), 5)
+        if record["source"] == _OWN_LOOP:
+            return tokens, tokens
         if class_name.endswith("QuestionAnswering"):
             first = tokens[:, 0].clone()
             return {"input_ids": tokens, "start_positions": first, "end_positions": first}
         decoded = {"decoder_input_ids": tokens} if class_name.endswith("Generation") else {}
         return {"input_ids": tokens, "labels": tokens, **decoded}
 
-    return lambda: _WithOwnLoss(kind(config).to(dtype), optimizer), make_batch
+    module = Classifier if record["source"] == _OWN_LOOP else _WithOwnLoss
+    return lambda: module(kind(config).to(dtype), optimizer), make_batch
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("measurements", type=Path)
     parser.add_argument("cache", type=Path, help="a folder for the dry runs' traces")
+    parser.add_argument("--training", action="store_true", help="leave timm's inference out")
     parser.add_argument("--rows", action="store_true", help="print each row")
     args = parser.parse_args()
     gc.freeze()  # or every collection walks all of torch
     groups = defaultdict(list)
-    for suite in (training, timm_inference):
+    for suite in (training,) if args.training else (training, timm_inference):
         for group, name, score in suite(args.measurements, args.cache):
             groups[group].append(score)
             if args.rows:
-                print(f"{group}: {name} {score.measured:.1f} ms {score.error:+.0%}", flush=True)
+                print(f"{group}: {name} {score.measured:.4g} {score.error:+.0%}", flush=True)
     print(TITLES, *(summary(*group) for group in groups.items()), sep="\n")

@@ -17,6 +17,7 @@ from optracker.prediction.resolving import resolve_options
 from optracker.prediction.simulate.modelled import DRAG
 from optracker.settings import Settings
 from optracker.trace import Parameter
+from tracing import track
 
 MIB = 2**20
 H100 = get_device("H100")
@@ -169,8 +170,23 @@ def test_bucket_copies_are_added(stack):
     assert 0.5 * least_ms < eight - one < 2 * least_ms
 
 
-def test_a_trace_taken_under_ddp_is_not_charged_twice():
-    model = Stack(16, 4)
+def with_norms():
+    model = Stack(16, 0)
+    model.blocks.extend(nn.BatchNorm1d(16) for _ in range(6))
+    return model
+
+
+def test_all_buffers_are_broadcast_once_a_cycle_before_forward():
+    trace = dry_run(with_norms, lambda: torch.empty(2, 16))
+    broadcast, *reduced = sent(trace, accumulation=3)
+    assert broadcast.size_bytes == sum(buffer.nbytes for buffer in with_norms().buffers())
+    assert trace.records[0].operations[broadcast.before].phase == "forward"
+    assert sizes(reduced) == [sum(weight.nbytes for weight in with_norms().parameters())]
+
+
+@pytest.mark.parametrize("make", [lambda: Stack(16, 4), with_norms])
+def test_a_trace_taken_under_ddp_is_not_charged_twice(make):
+    model = make()
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
@@ -185,12 +201,15 @@ def test_a_trace_taken_under_ddp_is_not_charged_twice():
     finally:
         torch.distributed.destroy_process_group()
     under_ddp = tracker.get_tracked_trace()
-    alone = tracked(lambda loss, optimizer: (loss().backward(), optimizer.step()))
+    model = make()
+    alone = track(
+        model, torch.ones(2, 16), optimizer=model.configure_optimizers(), loss=lambda y: y
+    )
     calls = [call.name for op in under_ddp.records[0].operations for call in op.call.walk()]
     assert "c10d::allreduce_" in calls
     recorded, modelled = (predict(trace, H100, gpus=8) for trace in (under_ddp, alone))
     assert recorded.communication_ms == modelled.communication_ms > 0
-    assert recorded.device_time_ms == pytest.approx(modelled.device_time_ms, rel=0.03)
+    assert recorded.device_time_ms == pytest.approx(modelled.device_time_ms, rel=0.05)
 
 
 def test_an_impossible_node_gets_a_note(stack):

@@ -11,6 +11,7 @@ from optracker.errors import OpTrackerError
 from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import Action, Draft, Graph, Value
 from optracker.prediction.options import Options, parse_version
+from optracker.prediction.passes.compiler.compile import mask_as_compiled
 from optracker.prediction.timing.hardware import attention_backends
 from optracker.trace import dtype_bytes
 from optracker.trace.caching import computed_once
@@ -31,6 +32,7 @@ class AttentionBackend(Feature):
             )
 
     def apply(self, step: Rewrite) -> None:
+        mask_as_compiled(step)
         if refused := frozenset(filter(step.libraries.is_math_attention, _attentions(step.graph))):
             step.apply(unfuse_attention, refused, step.options.has_torch(2, 5))
 

@@ -10,7 +10,9 @@ from typing import Literal, NamedTuple
 from optracker.devices import Device
 from optracker.devices.builtin import traits_of
 
-Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
+Collective = Literal[
+    "all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "send"
+]
 
 PATH = Path(__file__).with_name("collectives.json")
 
@@ -80,6 +82,7 @@ def collective_ms(
     """`size_bytes` is the whole buffer, of which each GPU holds a shard or a copy.
 
     Of an all-to-all it is what one GPU holds, and of a send the one message between neighbours.
+    A broadcast goes once around the ring, and is timed as an all-gather.
     """
     fabric = fabric or shipped_fabric()
     if collective == "send":  # it takes as long as two GPUs that swap such messages

@@ -15,19 +15,20 @@ from optracker.prediction.options import Options
 from optracker.prediction.passes.autocast import CASTS
 from optracker.prediction.passes.compiler.compiled import ran_compiled, was_compiled
 from optracker.prediction.passes.compiler.fusion import REDUCING, SAME_SIZE, fuse, is_fusible
+from optracker.prediction.passes.compiler.layouts import Layouts
+from optracker.prediction.passes.compiler.masks import checks_mask, file_and_line, pass_masks
 from optracker.trace import Step, Trace, tensors_in
 from optracker.trace.caching import computed_once
 from optracker.what_ifs import WhatIfs
 
 _MAX_RECOMPUTED = 8  # kernels in a row
+_TODAY = Layouts()
 _POOL = "CUDA graphs"  # the `stream` of their values
 _PHRASES = {
     True: "compiled",
     "blocks": "compiled by block",
     "reduce-overhead": "compiled with CUDA graphs",
 }
-# transformers looks whether a mask hides anything, but not under torch.compile.
-_SKIPPED_WHEN_COMPILED = ("masking_utils.py", "modeling_attn_mask_utils.py")
 _EARLY_INDUCTOR = "Before torch 2.4, compiled training gained less than is predicted here."
 _NOT_CAPTURED = "CUDA graphs cannot capture {}, so the step is predicted without them."
 _RECORDED_ANEW = "The step's shapes vary. Recording a CUDA graph for each of them is not counted."
@@ -68,12 +69,13 @@ class Compile(Feature):
     def apply(self, step: Rewrite) -> None:
         if step.options.compile:
             whole, dispatch = not step.recorded.compile, "compiled"
+            by_block = step.options.compile == "blocks"
             if step.options.compile == "reduce-overhead":
                 if cause := graph_break(step.graph, compiled_scope(step.graph, whole)):
                     step.apply(doubt, _NOT_CAPTURED.format(cause))
                 else:
                     dispatch = "graphed"
-            step.apply(compile_model, dispatch, whole, step.options.compile == "blocks")
+            step.apply(compile_model, dispatch, whole, by_block, Layouts.of(step))
             if dispatch == "graphed":
                 step.apply(allocate_in_pool)
                 if shapes_vary(step.trace):
@@ -95,9 +97,24 @@ def compiles_by_block(trace: Trace, options: Options) -> bool:
     return bool(trace.facts.transformers_models or is_split) and bool(blocks_of(trace.parameters))
 
 
-def compile_model(graph: Graph, dispatch: str, whole: bool, by_block: bool = False) -> Graph:
+def mask_as_compiled(step: Rewrite) -> None:
+    """This runs before attention's backend is chosen. One that the user named takes no new mask."""
+    options = step.options
+    if options.compile not in (False, "blocks") and not (
+        options.attention or ran_compiled(step.trace)
+    ):
+        step.apply(_with_masks, not step.recorded.compile, not options.has_torch(2, 13))
+
+
+def _with_masks(graph: Graph, whole: bool, always: bool) -> Graph:
+    return pass_masks(graph, compiled_scope(graph, whole), always)
+
+
+def compile_model(
+    graph: Graph, dispatch: str, whole: bool, by_block: bool = False, layouts: Layouts = _TODAY
+) -> Graph:
     scope = compiled_scope(graph, whole, by_block)
-    return fuse(_recompute_cheap_values(_cast_once(graph, scope), scope), scope, dispatch)
+    return fuse(_recompute_cheap_values(_cast_once(graph, scope), scope), scope, dispatch, layouts)
 
 
 def compiled_scope(graph: Graph, whole: bool, by_block: bool = False) -> set[int | None]:
@@ -130,11 +147,10 @@ def graph_break(graph: Graph, scope: set[int | None]) -> str | None:
         action = node.action
         if (action.syncs or action.call.name in RECURRENT) and node.forward_id in scope:
             op = graph.operations[node.op]
-            line = (op.source or "").replace("\\", "/").rpartition("/")[2]
             if not action.syncs:
                 return "an RNN that cuDNN runs"
-            if not line.startswith(_SKIPPED_WHEN_COMPILED):
-                return f"the sync at {line or op.name}"
+            if not checks_mask(op):
+                return f"the sync at {file_and_line(op) or op.name}"
     return None
 
 

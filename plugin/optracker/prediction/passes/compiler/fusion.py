@@ -6,8 +6,9 @@ from functools import cache
 
 from optracker.costs import Work
 from optracker.costs.arguments import integers
-from optracker.costs.work import Convolution, Matmul, Rows
+from optracker.costs.work import Rows, streaming
 from optracker.prediction.graph import FUSED, NOTHING, Action, Added, Draft, Graph, Node, Value
+from optracker.prediction.passes.compiler.layouts import Layouts
 from optracker.trace import Call, dtype_bytes
 
 _UNFUSED = ("unknown", "sort", "scan", "scatter", "transfer", "foreach", "dequantize", "rnn_cell")
@@ -25,9 +26,9 @@ REDUCING = ("reduction", "variance")
 SAME_SIZE = 8  # tensors within this factor are walked by one kernel, as slices of each other
 
 
-def fuse(graph: Graph, scope: set[int | None], dispatch: str) -> Graph:
+def fuse(graph: Graph, scope: set[int | None], dispatch: str, layouts: Layouts) -> Graph:
     """`scope` holds the forward_ids of the nodes that are compiled."""
-    return _Fuser(graph, scope, dispatch).run()
+    return _Fuser(graph, scope, dispatch, layouts).run()
 
 
 def is_fusible(action: Action) -> bool:
@@ -64,8 +65,11 @@ class _Kernel:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, scope: set[int | None], dispatch: str) -> None:
+    def __init__(
+        self, graph: Graph, scope: set[int | None], dispatch: str, layouts: Layouts
+    ) -> None:
         self._graph, self._scope, self._dispatch = graph, scope, dispatch
+        self._layouts = layouts.decided(graph, scope)
         self._draft = Draft(graph)
         self._kernels: dict[_Kernel, None] = {}
         self._maker: dict[int, _Kernel] = {}
@@ -219,18 +223,24 @@ class _Fuser:
         """Inductor picks the layouts, so the copies around a product go into its neighbours."""
         works = action.works
         if sum(work.is_product for work in works) == 1 or "convolution" in action.call.name:
-            works = tuple(_laid_out(work) for work in works if work.kind not in _COPIES)
+            works = tuple(self._layouts.laid_out(w, action) for w in works if w.kind not in _COPIES)
+        elif any("scaled_dot_product" in call.name for call in action.call.walk()):
+            works = _fused_around_softmax(works)
         collective = action.collective and action.collective._replace(host_ms=0.0)
         compiled = replace(action, works=works, dispatch=self._dispatch, collective=collective)
         return compiled if works or collective else action
 
 
-def _laid_out(work: Work) -> Work:
-    if isinstance(work.shape, Convolution):
-        return work._replace(shape=work.shape._replace(channels_last=True))
-    if isinstance(work.shape, Matmul):  # it pads an odd side
-        return work._replace(shape=work.shape._replace(aligned=True))
-    return work
+def _fused_around_softmax(works: tuple[Work, ...]) -> tuple[Work, ...]:
+    """Of the math backend's attention, all passes over the scores run as one kernel.
+
+    Forward reads them, and writes the softmax and its dropout. Backward reads two and writes one.
+    """
+    softmax = next((work for work in works if work.kind.startswith("softmax")), None)
+    if softmax is None:
+        return works
+    others = (work for work in works if work.is_product or work.elements != softmax.elements)
+    return *others, streaming("fused_reduction", softmax.elements, softmax.dtype, passes=3)
 
 
 def _sums_columns(node: Node) -> bool:

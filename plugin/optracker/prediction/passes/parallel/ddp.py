@@ -26,6 +26,7 @@ from optracker.prediction.passes.parallel.collectives import (
     same_experts,
     waiting,
 )
+from optracker.prediction.passes.parallel.megatron import follows_megatron
 from optracker.trace import dtype_bytes, tensors_in
 
 _FIRST_BUCKET_BYTES = 2**20
@@ -52,7 +53,10 @@ def all_reduce_gradients(graph: Graph, group: Group) -> Graph:
     draft, copies = Draft(graph), cache(_copies)
     nodes, copy_numbers, _ = unfolded(graph)
     sizes_bytes: dict[object, float] = {}
-    for backward in (each for each in model_passes(graph) if each.is_last):
+    passes = model_passes(graph)
+    if passes and not (follows_megatron(graph.facts) or graph.facts.deepspeed):
+        _broadcast_buffers(graph, draft, passes[0].positions[0], group)
+    for backward in (each for each in passes if each.is_last):
         ready = [at for at in backward.positions if accumulates(graph.nodes[at])]
         gradients = {at: _gradient(graph, graph.nodes[at], group) for at in ready}
         runs = [run for run in zip(nodes, copy_numbers, strict=True) if run[0] in gradients]
@@ -81,6 +85,22 @@ def all_reduce_gradients(graph: Graph, group: Group) -> Graph:
         ]
     draft.add(Value(sum(sizes_bytes.values()), role="communication", before=True, after=True))
     return draft.finish()
+
+
+def _broadcast_buffers(graph: Graph, draft: Draft, at: int, group: Group) -> None:
+    """Forward first waits for rank 0's buffers. They travel as one, and are copied back singly."""
+    buffers = [value for value in graph.values if value.role == "buffer" and value.size_bytes]
+    if not buffers:
+        return
+    size_bytes = sum(value.size_bytes * value.copies for value in buffers)
+    first, sent = graph.nodes[at], [draft.add(Value(0))]
+    action = communicating(CollectiveOp("broadcast", size_bytes, group))
+    nodes = [first.beside(action, (), sent), waiting(first, sent)]
+    if not any(_fills_bucket(node) for node in graph.nodes if accumulates(node)):
+        launches = len({value.dtype for value in buffers}) + sum(value.copies for value in buffers)
+        copies = streaming("elementwise", size_bytes, "uint8", passes=4)._replace(launches=launches)
+        nodes.append(first.beside(Action.of("copy of the buffers", copies), added=DDP_COPY))
+    draft.before[at] += [node._replace(batches="first") for node in nodes]
 
 
 def _buckets(
