@@ -10,7 +10,7 @@ from optracker.costs.work import Attention, Convolution, Matmul
 from optracker.prediction.timing import factors
 from optracker.prediction.timing.factors import Factor, Tiled
 from optracker.prediction.timing.hardware import format_of, is_amd, peak_tflops, uses_tensor_cores
-from optracker.prediction.timing.terms import GEFORCE_BOOST, Resource, Target, Term, scaled
+from optracker.prediction.timing.terms import GEFORCE_BOOST, LEGACY_CUDNN_ERAS, Resource, Target, Term, scaled
 from optracker.trace import dtype_bytes
 
 # A board with too few watts lowers its clock, and its voltage with it. So it loses less speed
@@ -173,8 +173,17 @@ def convolution_terms(work: Work, shape: Convolution, target: Target) -> list[Te
         # Unless a group's width is a power of two, cuDNN may copy the groups apart first.
         elements = work.moved_bytes / dtype_bytes(work.dtype)
         terms.append(target.issue(elements, factors.GROUP_SLICING))
+    if _falls_back(shape, target):
+        terms.append(target.issue(_CYCLES_PER_TAP["general"] * work.flops / 2))
     aged = own.aged[shape.channels_last, shape.direction != "forward"]
     return scaled(terms, 1, aged, own.tiled.rocm)
+
+
+def _falls_back(shape: Convolution, target: Target) -> bool:
+    """Before torch 1.13, cuDNN had no tuned kernel for this gradient of irregular groups."""
+    is_irregular = shape.groups % 8 or shape.in_channels != shape.out_channels
+    is_affected = shape.groups > 1 and shape.channels_last and shape.direction == "weight_grad"
+    return bool(is_affected and is_irregular and target.owners.get("era") in LEGACY_CUDNN_ERAS)
 
 
 def _depthwise_kernel(work: Work, shape: Convolution, target: Target) -> str:

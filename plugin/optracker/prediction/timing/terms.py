@@ -39,6 +39,7 @@ _SLOT_W = 75
 # 2.8 has faster casts and layer norms.
 OLDEST_ERA = "torch 1.0-1.9"
 _ERAS = (((1, 10), OLDEST_ERA), ((1, 13), "torch 1.10-1.12"), ((2, 8), "torch 1.13-2.7"))
+LEGACY_CUDNN_ERAS = tuple(name for _, name in _ERAS[:2])
 
 
 class Term(NamedTuple):
