@@ -14,7 +14,7 @@ from optracker.declarations import declarations, declared
 from optracker.devices import Device, find_device, get_device
 from optracker.devices.offers import parse_cloud
 from optracker.devices.prices import parse_prices
-from optracker.errors import OpTrackerError, did_you_mean
+from optracker.errors import OpTrackerError, did_you_mean, listed
 from optracker.overrides import parse_overrides
 from optracker.trace.listing import METRICS, Listing
 from optracker.what_ifs import WhatIfs
@@ -166,7 +166,7 @@ class Settings(WhatIfs):
             object.__setattr__(self, field.name, value)
         given = [name for name in _STEP_CHOICES if getattr(self, name) is not None]
         if len(given) > 1:
-            raise OpTrackerError(f"{' and '.join(given)} each choose the steps. Set only one.")
+            raise OpTrackerError(f"{listed(given)} each choose the steps. Set only one.")
 
     @classmethod
     def names(cls) -> list[str]:

@@ -173,7 +173,8 @@ def test_a_script_is_planned_from_a_dry_run_with_its_own_flags(run_plan):
         """
     )
     flags = ("--json", "--device", "L4", "--gpus", "2", "--total-steps", "50")
-    _, out, _ = run_plan(*flags, script, "--gpus", "24")
+    _, out, err = run_plan(*flags, script, "--gpus", "24")
+    assert "understood train.py as 1 GPU, 32-true, batches of 24." in err
     assert (out["best"]["batch_size"], out["best"]["gpus"], out["best"]["steps"]) == (12, 2, 50)
 
 

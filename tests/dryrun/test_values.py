@@ -220,6 +220,15 @@ def test_any_other_failure_says_that_a_stand_in_may_have_caused_it(capsys):
     assert f"train.py:{number} was given made-up ones" in capsys.readouterr().err
 
 
+def test_a_missing_package_is_not_blamed_on_the_dry_run(capsys):
+    with pytest.raises(SystemExit):
+        traced(SETUP, LOOP.format("import a_package_that_is_missing", ""))
+
+    *_, error, hint = capsys.readouterr().err.splitlines()
+    assert error == "ModuleNotFoundError: No module named 'a_package_that_is_missing'"
+    assert hint.startswith("optracker: Install what the script imports")
+
+
 def test_threads_that_read_values_meanwhile_leave_the_step_whole():
     plots = """
         import threading

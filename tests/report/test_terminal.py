@@ -13,11 +13,12 @@ from chrome_files import small_step
 from optracker import get_device, load_trace, predict
 from optracker.analysis import assess
 from optracker.cli import main
+from optracker.prediction.features import FEATURES
 from optracker.report import logged, terminal, text
 from optracker.report.sweep import Job, sweep_table
 from optracker.settings import Settings
-from optracker.trace import Call, Listing, Operation, TensorSpec
-from report_traces import gpt, made_trace, matmuls, tower
+from optracker.trace import Call, Listing, Operation, Storage, TensorSpec
+from report_traces import gpt, linear, made_trace, matmuls, tower
 
 
 def summary(trace, **settings):
@@ -102,6 +103,31 @@ def test_an_update_holds_only_what_has_changed():
     update = terminal.update(items(), items(data_wait_ms=500.0))
     assert "H100-SXM" in update and "num_workers" in update
     assert "Memory peaks" not in update and "Run: 1,000 steps" not in update
+
+
+def test_long_steps_have_separators_and_keep_the_gpus_names_whole():
+    trace = made_trace(
+        [linear("layer", 2**20, 2**14, 2**14)], storages=[Storage(2**35, "parameter", "float32")]
+    )
+    what_ifs = {"gpus": 8, "data_wait_ms": 20_000}
+    report = summary(trace, device="A100", targets=["H100"], **what_ifs)
+    step = predict(trace, "A100", **what_ifs)
+    step_ms, span, *_ = row_of(report, "8 x A100-SXM-80GB")[3:]
+    assert (step_ms, span) == (
+        f"{step.run_time_ms:,.0f}",
+        f"{step.low_ms:,.0f}-{step.high_ms:,.0f}",
+    )
+    assert "20,000 ms of waiting for data" in flowing(report)
+    assert f"{step.fed_step_ms:,.0f} ms on 8 x A100-SXM-80GB." in flowing(report)
+
+
+def test_a_layout_with_many_axes_reads_as_a_list():
+    degrees = {"tensor_parallel": 2, "context_parallel": 2, "pipeline_parallel": 2}
+    options = replace(predict(matmuls(), "H100").options, gpus=16, strategy="fsdp", **degrees)
+    assert FEATURES["gpus"].phrase(options) == (
+        "16 GPUs with FSDP, tensor parallelism over 2, context parallelism over 2 and "
+        "pipeline parallelism over 2"
+    )
 
 
 def test_plain_ascii_in_80_columns_with_extreme_figures():

@@ -1,7 +1,8 @@
 """Figures as people read them. Everything is ASCII, so that any log file can hold it."""
 
 import math
-from collections.abc import Sequence
+
+from optracker.errors import listed as listed
 
 GIB = 2**30
 UNKNOWN = "unknown"
@@ -64,10 +65,3 @@ def rate(per_s: float, unit: str) -> str:
 
 def counted(count: float, noun: str) -> str:
     return f"{round(count, 1):,.10g} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(items: Sequence[str], most: int = 3) -> str:
-    """The first few items as a phrase: "a, b and 4 more"."""
-    if len(items) > most:
-        items = [*items[:most], f"{len(items) - most:,} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -57,7 +57,8 @@ def add_what_ifs(parser: argparse.ArgumentParser, *, lists: bool = False) -> Non
         elif lists:
             values |= {"action": "append"}
         add(flag, metavar="VALUE", help=declared.help + listed, **values)
-    _add_settings(parser, "links", "the links, in GB/s in one direction (default: the catalogue's)")
+    title = "the links, in GB/s in one direction (default: the instance's, or the typical)"
+    _add_settings(parser, "links", title)
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:

@@ -120,6 +120,7 @@ def _from_trace(args: argparse.Namespace) -> _Subject:
 
 def _from_dry_run(args: argparse.Namespace) -> _Subject:
     from optracker.integrations.scripts.dry import DryJob  # which imports torch
+    from optracker.integrations.scripts.understood import understood
 
     if args.gpu is not None:
         raise OpTrackerError("--gpu names the GPU that ran a trace. Plan for one with --device.")
@@ -130,7 +131,9 @@ def _from_dry_run(args: argparse.Namespace) -> _Subject:
         job = DryJob.of_configs(args.sources, args.config_dir)
     with contextlib.redirect_stdout(sys.stderr):  # the job's prints are no part of the plan
         trace, settings = job.trace()
-    return _Subject(trace, flags.settings(args, settings), job.wants_largest_batch)
+        settings = flags.settings(args, settings)
+        terminal.show(f"{understood(job.name, trace, settings)}\n")
+    return _Subject(trace, settings, job.wants_largest_batch)
 
 
 def _with_progress(title: str, among: Sequence[Any]) -> Iterable[Any]:

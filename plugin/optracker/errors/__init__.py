@@ -3,7 +3,7 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from optracker.errors.redaction import redact, redact_override
@@ -51,6 +51,13 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(word[:_LONGEST_ECHO].casefold(), by_folded, n=2)
     return f" Did you mean {' or '.join(by_folded[n] for n in nearest)}?" if nearest else ""
+
+
+def listed(items: Sequence[str], most: int = 3) -> str:
+    """The first few items as a phrase: "a, b and 4 more"."""
+    if len(items) > most:
+        items = [*items[:most], f"{len(items) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def shown(value: object) -> str:

@@ -25,7 +25,7 @@ class DataWait(Feature):
 
     def phrase(self, options: Options) -> str | None:
         wait_ms = options.data_wait_ms
-        return None if wait_ms is None else f"{wait_ms:g} ms of waiting for data"
+        return None if wait_ms is None else f"{wait_ms:,g} ms of waiting for data"
 
 
 def uploaded(graph: Graph) -> list[int]:

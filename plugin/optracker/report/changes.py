@@ -6,7 +6,7 @@ from optracker.analysis import units
 from optracker.analysis.comparison import Comparison, ModuleChange, Side
 from optracker.analysis.labels import short_source
 from optracker.report import terminal, text, wording
-from optracker.report.figures import fit, step_range
+from optracker.report.figures import fit
 
 TOP = 10
 """The modules and the lines that are listed by default."""
@@ -86,7 +86,7 @@ def _figures(side: Side) -> dict[str, str]:
         return figures
     peak_bytes = step.peak_memory_bytes
     return figures | {
-        "80% range": step_range(step.low_ms, step.high_ms),
+        "80% range": units.span(step.low_ms, step.high_ms),
         "with the loader, ms": units.figure(side.loaded_step_ms or 0.0, 4),
         "device time ms": units.figure(step.device_time_ms, 4),
         "bound by": step.bound_by,

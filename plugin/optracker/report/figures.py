@@ -99,10 +99,6 @@ def _shown(key: str, as_text: Callable[[Any], str]) -> Callable[[Mapping[str, An
     return lambda figures: NONE if figures[key] is None else as_text(figures[key])
 
 
-def step_range(low_ms: float, high_ms: float) -> str:
-    return units.span(low_ms, high_ms).replace(",", "")
-
-
 def fit(fits: bool | None, tight: bool = False) -> str:
     return {True: "tight" if tight else "yes", False: "NO", None: units.UNKNOWN}[fits]
 
@@ -111,7 +107,7 @@ def fit(fits: bool | None, tight: bool = False) -> str:
 COLUMNS = {
     "GPU": TableColumn(_shown("device", str), is_left=True),
     "step ms": TableColumn(_shown("run_time_ms", units.figure)),
-    "80% range": TableColumn(lambda figures: step_range(figures["low_ms"], figures["high_ms"])),
+    "80% range": TableColumn(lambda figures: units.span(figures["low_ms"], figures["high_ms"])),
     "fed ms": TableColumn(_shown("fed_step_ms", units.figure)),
     "bound by": TableColumn(_shown("bound_by", str), is_left=True),
     "GiB": TableColumn(_shown("peak_memory_bytes", units.gib)),

@@ -18,7 +18,7 @@ from optracker.analysis.grouping import (
 from optracker.analysis.verdict import host_need
 from optracker.devices import find_device
 from optracker.devices.machines import in_usual_machine
-from optracker.report import figures, source_lines, text, wording
+from optracker.report import source_lines, text, wording
 from optracker.report.page_findings import PageFinding
 from optracker.report.page_memory import Shared, layer_bytes, peak_data
 from optracker.report.page_plan import PagePlan
@@ -83,7 +83,7 @@ def _gpu(estimate: Estimate) -> dict[str, Any]:
         "fullAtStep": step.out_of_memory_step if step.fills_up else None,
         "remarks": list(_remarks(estimate)),
         "stepMs": ends_ms,
-        "range": figures.step_range(step.low_ms, step.high_ms),
+        "range": units.span(step.low_ms, step.high_ms),
         "deviceMs": step.device_time_ms,
         "hours": list(map(run.hours_at, ends_ms)),
         "usd": None if run.cost_usd is None else list(map(run.cost_usd_at, ends_ms)),

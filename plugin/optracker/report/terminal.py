@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.cells import cell_len
 
@@ -21,9 +21,10 @@ Item = list[str]
 
 _FINDINGS = _COSTLIEST = _ACHIEVED = 3
 _NOTES = 3
-_NAME_CELLS = 24
+_NAME_CELLS = 30
 _NOTABLE_WAIT = 1.03
 _WORTH_REPEATING = 0.03
+_FED = "without this machine's wait for data, loggers and long Python"
 _NUMBER = re.compile(r"\d[\d,]*\.?\d*")
 
 
@@ -100,9 +101,6 @@ def _is_alike(item: Item, other: Item) -> bool:
 
 def _gpus(assessment: Assessment) -> Iterator[Item]:
     steps, goal, estimates = assessment.predictions, assessment.goal, assessment.estimates
-    is_held_up = any(step.run_time_ms > _NOTABLE_WAIT * step.fed_step_ms for step in steps.values())
-    headings = ["GPU", "step ms", "80% range", *(["fed ms"] if is_held_up else [])]
-    headings += ["memory GiB", "fits", "run", "cost", ""]
     picks = goal.picks(estimates)
     titles = {id(pick): title.lower().partition(" ")[0] for title, pick in picks}
     rows = []
@@ -113,17 +111,29 @@ def _gpus(assessment: Assessment) -> Iterator[Item]:
         title = titles.get(id(estimate), "") if len(estimates) > 1 else ""
         rows.append(cells | {"GPU": name, "memory GiB": memory, "": title})
     rows += [{"GPU": name, "step ms": figures.UNSUPPORTED} for name in assessment.unsupported]
-    lines = [[row.get(heading, "") for heading in headings] for row in rows]
-    left = [0, headings.index("fits"), len(headings) - 1]
-    yield text.table([headings, *lines], left=left)
+    is_held_up = any(step.run_time_ms > _NOTABLE_WAIT * step.fed_step_ms for step in steps.values())
+    table, fed = _table(rows, with_fed=is_held_up), f"Fed: {_FED}."
+    names = [text.plain(row["GPU"]) for row in rows]
+    if is_held_up and not all(map(str.startswith, table[1:], names)):  # a name was cut
+        first = assessment.headline
+        table = _table(rows, with_fed=False)
+        fed = f"Fed, {_FED}: {units.figure(first.prediction.fed_step_ms)} ms on {first.name}."
+    yield table
     if is_held_up:
-        yield text.wrapped(wording.FED)
+        yield text.wrapped(fed)
     if full := [f"{s.out_of_memory_step:,} on {name}" for name, s in steps.items() if s.fills_up]:
         yield text.wrapped(f"Growth fills the memory near step {', '.join(full)}.")
     yield text.wrapped(wording.full_hosts(steps.values()))
     yield text.wrapped(wording.run_scope(estimates))
     if not picks or goal.limits:
         yield text.wrapped(assessment.recommendation)
+
+
+def _table(rows: Sequence[Mapping[str, str]], with_fed: bool) -> Item:
+    headings = ["GPU", "step ms", "80% range", *(["fed ms"] if with_fed else [])]
+    headings += ["memory GiB", "fits", "run", "cost", ""]
+    lines = [[row.get(heading, "") for heading in headings] for row in rows]
+    return text.table([headings, *lines], left=[0, headings.index("fits"), len(headings) - 1])
 
 
 def _advice(assessment: Assessment) -> Iterator[Item]:

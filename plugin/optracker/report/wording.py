@@ -14,7 +14,6 @@ from optracker.report.prices import price_note
 from optracker.trace import Trace
 from optracker.what_ifs import WHAT_IFS
 
-FED = "Fed: without this machine's wait for data, loggers and long Python."
 MOST_FINDINGS = 10
 
 

@@ -18,7 +18,7 @@ def impatient_logger(package: ModuleType, run: LoggedRun, limit_s: float) -> Any
     """An MLflow logger that stops logging after the first call that fails or outlasts the limit."""
     base = package.loggers.MLFlowLogger
 
-    class Logger(base):  # type: ignore[misc, valid-type]
+    class MLFlowLogger(base):  # type: ignore[misc, valid-type]
         has_failed = has_asked = False
 
         # Lightning's own ask the server, until it has answered once.
@@ -59,7 +59,7 @@ def impatient_logger(package: ModuleType, run: LoggedRun, limit_s: float) -> Any
                     self.has_failed = True
                     warn(f"{error}. Training goes on, and its loss is no longer logged.")
 
-    return Logger(tracking_uri=run.tracking_uri, run_id=run.run_id)
+    return MLFlowLogger(tracking_uri=run.tracking_uri, run_id=run.run_id)
 
 
 def _unpickled(package: str, run: LoggedRun, limit_s: float) -> Any:

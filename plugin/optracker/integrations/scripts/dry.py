@@ -137,6 +137,8 @@ def _trace(job: DryJob, dry: DryState, follower: DryFollower) -> Trace:
         hints = remarks.failed_programs(dry.sandbox.failed_programs)
         if isinstance(error, KeyError) and str(error).strip("'") in _LAUNCHED:
             hints.append("To start it as torchrun would, set optracker.gpus.")
+        if isinstance(error, ModuleNotFoundError):
+            hints.append("Install what the script imports, also in the code that needs a GPU.")
         if not hints and dry.mode.calls:
             hints.append(doubt(dry.mode.assumptions.latest))
         for hint in hints:

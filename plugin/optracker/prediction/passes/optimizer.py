@@ -10,7 +10,7 @@ from optracker.costs import Work
 from optracker.costs.optimizers import over_tensors, share_of_launch
 from optracker.costs.quantized import update_in_8_bits
 from optracker.costs.work import streaming
-from optracker.errors import OpTrackerError
+from optracker.errors import OpTrackerError, listed
 from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import Action, Draft, Graph, Node, Value
 from optracker.prediction.options import Options, parse_version
@@ -142,7 +142,7 @@ def replace_update(graph: Graph, style: str) -> Graph:
     if len(names) != 1 or not names <= _PASSES.keys():
         raise OpTrackerError(
             f"optimizer={style} can be predicted for one of {', '.join(_PASSES)}, and the step has "
-            f"{' and '.join(sorted(names)) or 'no optimizer'}. Track a step with the one you want."
+            f"{listed(sorted(names)) or 'no optimizer'}. Track a step with the one you want."
         )
     draft, values = Draft(graph), graph.values
     touched = {at for at, v in enumerate(values) if v.role in ("parameter", "optimizer_state")}

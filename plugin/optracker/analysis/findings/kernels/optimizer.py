@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from optracker.analysis import units
 from optracker.analysis.findings.kernels.settings import can_run, mixed_precision
 from optracker.analysis.findings.lead import Job, Lead, finding
 from optracker.analysis.labels import users_line
@@ -27,7 +28,7 @@ def unfused_optimizer(job: Job) -> Iterator[Lead]:
     if options.optimizer not in ("loop", "foreach") or not is_torchs or job.facts.deepspeed:
         return
     names = sorted({each.name.rpartition(".")[2] for each in optimizers})
-    is_loop, subject = options.optimizer == "loop", " and ".join(names) or "The optimizer"
+    is_loop, subject = options.optimizer == "loop", units.listed(names) or "The optimizer"
     how = "one tensor at a time" if is_loop else "in several passes"
     cause = f"The update of {subject} goes over the weights {how}."
     if _can_fuse(job, names):

@@ -7,7 +7,7 @@ from typing import Literal
 from optracker.costs import Work
 from optracker.costs.optimizers import share_of_launch
 from optracker.devices import Device
-from optracker.errors import OpTrackerError
+from optracker.errors import OpTrackerError, listed
 from optracker.parsing import PRECISIONS
 from optracker.prediction.feature import Feature, Move, Rewrite
 from optracker.prediction.graph import Graph, Group
@@ -55,7 +55,7 @@ class Gpus(Feature):
         for name in (*MODEL_PARALLEL, "expert_parallel"):
             if (degree := getattr(options, name)) > 1:
                 ways.append(f"{name.replace('_', ' ')}ism over {degree}")
-        return f"{options.gpus} GPUs{nodes} with {' and '.join(ways)}"
+        return f"{options.gpus} GPUs{nodes} with {listed(ways, len(ways))}"
 
 
 class Nodes(Feature):
