@@ -1,4 +1,4 @@
-"""A LoRA fine-tune of an 8B Llama, written for 8 GPUs. It needs transformers and peft.
+"""A LoRA fine-tune of an 8B Llama, written for 8 GPUs. It needs the extra `examples`.
 
 Budget it on a laptop, offline and without the weights:
 
@@ -21,7 +21,7 @@ class FineTune(pl.LightningModule):
         model = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.bfloat16, attn_implementation="flash_attention_2", use_cache=False
         )
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
         self.model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")).train()
 
     def training_step(self, tokens):

@@ -1,4 +1,4 @@
-"""A full fine-tune of a 30B mixture of experts at 32k tokens. It needs transformers and accelerate.
+"""A full fine-tune of a 30B mixture of experts at 32k tokens. It needs the extra `examples`.
 
 The model has the shape of Qwen3-30B-A3B. Find GPUs for it on a laptop, offline:
 
