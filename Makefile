@@ -11,12 +11,12 @@ TORCHVISION ?= torchvision==0.28.0
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-slow test-vision test-trainers test-benchmarks test-all lint install
+.PHONY: demo test test-slow test-vision test-trainers test-benchmarks test-all lint install picture
 
 demo: $(VENV)/.installed
 	$(BIN)/optracker train model=gpt model.batch_size=32 optracker.total_steps=100000 \
-		optracker.data_wait_ms=0
-	@echo "To open the run: $(BIN)/mlflow ui --backend-store-uri sqlite:///mlflow.db"
+		optracker.data_wait_ms=0 optracker.output_dir=optracker_runs/demo trainer.log_every_n_steps=100
+	@echo "Open optracker_runs/demo/report.html. For more commands, first run: . $(BIN)/activate"
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow and not vision"
@@ -41,6 +41,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 install: $(VENV)/.installed-dev
+
+picture: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/report_picture.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
