@@ -153,6 +153,13 @@ def test_too_few_workers(small):
         assert "num_workers=8" in check("few_workers", measuring(small, **facts), twin).message
 
 
+def test_a_loader_that_only_a_larger_batch_outgrows(small):
+    trace = measuring(small, data_wait_ms=1.5)
+    assert found(trace, "few_workers") == []
+    (finding,) = found(trace, "few_workers", batch_size=32)
+    assert finding.message.startswith("The loader needs 12 ms a step")
+
+
 def test_a_slow_rank(small):
     work = StepPart("python", 40, 40, 40, "augment", "data.py:3")
     ranks = Rank(0, 9, 50.0, 0.0, 0.0), Rank(1, 9, 50.0, 0.0, 40.0, work)

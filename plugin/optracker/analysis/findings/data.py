@@ -15,8 +15,10 @@ from optracker.prediction.data import uploaded
 from optracker.prediction.fix import Fix, Pass
 from optracker.prediction.graph import Action, Draft, Graph
 from optracker.prediction.graph.axes import name_axes
+from optracker.prediction.options import Options
 from optracker.prediction.passes.batch_size import change_batch_size
 from optracker.prediction.passes.resizing import resized
+from optracker.prediction.resolving import recorded_options
 from optracker.trace import Call, RunFacts, TensorSpec
 
 _LEAST_LOADING_MS = 2.0  # Handing a batch over from a worker can take half of that.
@@ -38,10 +40,12 @@ def few_workers(job: Job) -> Iterator[Lead]:
         yield Lead("few_workers", cause, "Raise num_workers.", Fix({"data_wait_ms": 0.0}))
         return
     vcpus = (step.device.vcpus or 0) // step.options.gpus_per_node or _USUAL_VCPUS
-    needed = math.ceil(work_ms / (step.fed_step_ms or math.inf)) + 1
-    if work_ms >= _LEAST_LOADING_MS and (wanted := min(needed, vcpus)) > workers:
+    step_work_ms = work_ms * _samples(step.options) / _samples(recorded_options(job.trace))
+    needed = math.ceil(step_work_ms / (step.fed_step_ms or math.inf)) + 1
+    if step_work_ms >= _LEAST_LOADING_MS and (wanted := min(needed, vcpus)) > workers:
         where = f"with {units.counted(workers, 'worker')}" if workers else "in the training process"
-        cause = f"The loader needs {units.figure(work_ms / (workers or 1), 2)} ms a step {where}."
+        each_ms = step_work_ms / (workers or 1)
+        cause = f"The loader needs {units.figure(each_ms, 2)} ms a step {where}."
         fix = Fix(facts=(partial(_with_workers, wanted, work_ms),))
         yield Lead("few_workers", cause, f"Set num_workers={wanted}.", fix, _loader_line(job))
 
@@ -101,6 +105,10 @@ def padding(job: Job) -> Iterator[Lead]:
 
 def _loader_line(job: Job) -> str | None:
     return (job.facts.sites or {}).get("loader")
+
+
+def _samples(options: Options) -> int:
+    return (options.batch_size or 1) * options.accumulation
 
 
 def _with_workers(workers: int, work_ms: float, facts: RunFacts) -> RunFacts:
