@@ -13,7 +13,6 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
-TRACE = ROOT / "tests/released/0.2.0/run/trace.json.gz"
 NUMBER = re.compile(r"\d[\d,]*(?:\.\d+)?")
 
 
@@ -73,8 +72,6 @@ def test_a_stale_sample_is_noticed():
 def test_commands_print_their_samples(page):
     """A block without a language is a part of what the command before it prints."""
     Path("examples").symlink_to(ROOT / "examples")
-    for name in ("trace", "before", "after"):
-        shutil.copy(TRACE, f"{name}.json.gz")
     printed, samples = "", 0
     for language, text in code_blocks(ROOT / page):
         if language == "sh":
