@@ -27,8 +27,8 @@ from optracker.trace.caching import computed_once
 if TYPE_CHECKING:
     from optracker.prediction.simulate.rows import Row
 
-# NCCL's kernels take SMs and bandwidth from those beside them. Judged: one GPU cannot show it.
-DRAG = 0.15
+# NCCL's kernels take SMs and bandwidth from those beside them. Two traces on A100s show this much.
+DRAG = 0.25
 
 
 class KernelTime(NamedTuple):

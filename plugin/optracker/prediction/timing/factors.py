@@ -1,7 +1,8 @@
-"""Every factor of the time model. A factor scales a physical estimate, and 1 leaves it alone.
+"""Every factor of the time model. A factor multiplies the time of a physical estimate.
 
-The fit gives a factor one value in each of its scopes, such as one for all GPUs, one for each
-architecture and one for each GPU that has timings. Those that apply to a target multiply.
+The fit gives a factor one value in each of its scopes, such as one for all GPUs and one for each
+architecture. Those that apply to a target multiply. docs/factors.md lists them with their evidence.
+A family of factors stays only while benchmarks/ablation.py shows that it lowers the errors.
 """
 
 import math
@@ -9,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Scope = Literal["all", "vendor", "arch_family", "grade", "board", "gpu", "era"]
+Scope = Literal["all", "vendor", "arch_family", "board", "gpu", "era"]
+Priors = Mapping[Scope, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,192 +20,92 @@ class Factor:
 
     Attributes:
         prior_sigma: In each scope, how far from 0 the logarithm of its value is expected to be.
-        lowest: Where physics stops that logarithm, in each scope alike.
+        family: The factors with which it stands or falls.
+        lowest, highest: Where physics stops that logarithm, in each scope alike.
     """
 
     name: str
-    prior_sigma: Mapping[Scope, float]
+    prior_sigma: Priors
+    family: str = ""
     lowest: float = -math.inf
     highest: float = math.inf
 
 
 DECLARED: dict[str, Factor] = {}
 
-_FREE: dict[Scope, float] = {"all": 0.35}
-_KNOWN: dict[Scope, float] = {"all": 0.08}
-_BY_FAMILY: dict[Scope, float] = {"all": 0.35, "arch_family": 0.12}
-_BY_GPU: dict[Scope, float] = {"all": 0.35, "arch_family": 0.12, "grade": 0.08, "gpu": 0.05}
-# One chip under one power limit throttles alike, whatever memory it has.
-_BY_BOARD: dict[Scope, float] = {"all": 0.35, "arch_family": 0.12, "grade": 0.08, "board": 0.05}
-_NEAR_PEAK: dict[Scope, float] = {"all": 0.02, "arch_family": 0.02, "grade": 0.02, "gpu": 0.02}
-_ON_ROCM: dict[Scope, float] = {"vendor": 0.6}
-_MOVED_ONCE = -0.1  # the least that traffic can be
+_FREE: Priors = {"all": 0.35}
+_BY_FAMILY: Priors = {"all": 0.35, "arch_family": 0.12}
+_ON_ROCM: Priors = {"vendor": 0.6}
 
 
-def _declare(
-    name: str,
-    prior_sigma: Mapping[Scope, float] = _FREE,
-    lowest: float = -math.inf,
-    highest: float = math.inf,
-) -> Factor:
-    DECLARED[name] = Factor(name, prior_sigma, lowest, highest)
+def _declare(family: str, name: str, priors: Priors = _FREE, lowest: float = -math.inf) -> Factor:
+    DECLARED[name] = Factor(name, priors, family, lowest)
     return DECLARED[name]
 
 
-def _each(
-    pattern: str, parts: str, prior_sigma: Mapping[Scope, float] = _FREE, lowest: float = -math.inf
-) -> dict[str, Factor]:
-    return {part: _declare(pattern.format(part), prior_sigma, lowest) for part in parts.split()}
+def _each(family: str, pattern: str, parts: str, priors: Priors = _FREE) -> dict[str, Factor]:
+    return {part: _declare(family, pattern.format(part), priors) for part in parts.split()}
 
 
-def _traffic(name: str) -> Factor:
-    return _declare(f"{name} traffic", _KNOWN, lowest=_MOVED_ONCE)
+DISPATCH = _declare("Host", "host dispatch")
+LAUNCH = _declare("Host", "host launch")
+LAUNCH_FROM_PYTHON = _each("Host", "host {} launch", "compiled function")
+CHECKPOINT_HOOKS = _declare("Host", "host checkpoint hooks")
+TINY_LAYER = _declare("Host", "host tiny layer")
 
+LAUNCH_FLOOR = _declare("Start of a kernel", "launch floor", _BY_FAMILY)
+MATMUL_START = _declare("Start of a kernel", "matmul start", {"all": 0.12, "arch_family": 0.12})
+ATTENTION_START = _declare("Start of a kernel", "attention start", {"all": 0.12})
 
-# The GPU. Four scopes at their lowest reach the datasheet.
-BANDWIDTH = _declare("bandwidth", _BY_GPU, lowest=-0.025, highest=0.1)
-CACHE_BANDWIDTH = _declare("cache bandwidth", _BY_FAMILY)
-ISSUE = _declare("issue", {**_BY_FAMILY, **_ON_ROCM})
-OLDER_ROCM = _declare("issue on ROCm", {"era": 0.5})
-LAUNCH_FLOOR = _declare("launch floor", _BY_FAMILY)
-GEFORCE_CLOCK = _declare("GeForce clock", {"arch_family": 0.05, "gpu": 0.03})
+# One chip under one power limit throttles alike, whatever memory it has.
+POWER = _each("Power", "{} power", "fp32 tensor", {**_BY_FAMILY, "board": 0.05})
 # A board that takes its power from the slot has no fan. Minutes of training heat it, and it slows.
-HEAT = _declare("heat of a slot-powered board", {"board": 0.2}, lowest=0)
-
-# The host.
-DISPATCH = _declare("host dispatch")
-PYTHON_LINE = _declare("host Python line")
-LAUNCH = _declare("host launch")
-LAUNCH_FROM_PYTHON = _each("host {} launch", "compiled function")
-CHECKPOINT_HOOKS = _declare("host checkpoint hooks")
-LIBRARY = _each("host {} call", "gemm convolution batch_norm attention", {"all": 0.5})
-TINY_LAYER = _declare("host tiny layer")
-
-
-class Units(NamedTuple):
-    """The factors of the fp32 units, or of the tensor cores."""
-
-    rate: Factor
-    power: Factor
-    last_wave: Factor
-
-
-UNITS = {
-    name: Units(
-        _declare(f"{name} rate", _NEAR_PEAK, lowest=-0.025),
-        _declare(f"{name} power", _BY_BOARD),
-        _declare(f"{name} last wave", _BY_FAMILY),
-    )
-    for name in ("fp32", "tensor")
-}
-# Against bf16 on the same tensor cores.
-FORMAT_RATE = _each("{} rate", "tf32 float8 int8", {"all": 0.1, "arch_family": 0.08}, lowest=-0.025)
-FORMAT_POWER = _each("{} power", "tf32 float16 float8 int8", {"all": 0.1, "arch_family": 0.08})
-
-
-class Tiled(NamedTuple):
-    """The factors of a kernel that works through a product in tiles."""
-
-    medium_tiles: Factor
-    large_tiles: Factor
-    ramp: Factor
-    traffic: Factor
-    rocm: Factor
-
-
-def _tiled(name: str, ramp: Mapping[Scope, float] = _FREE) -> Tiled:
-    return Tiled(
-        _declare(f"{name} 64-tiles"),
-        _declare(f"{name} 128-tiles"),
-        _declare(f"{name} ramp", ramp),
-        _traffic(name),
-        _declare(f"{name} on ROCm", _ON_ROCM),
-    )
-
-
-MATMUL = {units: _tiled(f"{units} matmul", _BY_FAMILY) for units in UNITS}
-MATMUL_START = _declare("matmul start", {"all": 0.12, "arch_family": 0.12})
-TILE_RELOADS = _declare("tile reloads", _BY_FAMILY)
-UNALIGNED = _declare("unaligned", _BY_FAMILY)
-SCALED_ROWS = _declare("fp8 scales by row", {"all": 0.15, "arch_family": 0.1})
-
-_DIRECTIONS = "forward input_grad weight_grad"
-_LAYOUTS = ("channels-first", "channels-last")
+HEAT = _declare("Power", "heat of a slot-powered board", {"board": 0.2}, lowest=0)
+# These are against bf16 on the same tensor cores.
+FORMAT_POWER = _each("Formats", "{} power", "tf32 float16 float8", {"all": 0.1, "arch_family": 0.08})
+SCALED_ROWS = _declare("Formats", "fp8 scales by row", {"all": 0.15, "arch_family": 0.1})
 
 
 class Convolving(NamedTuple):
-    """`aged` is by layout and by whether it is a gradient: cuDNN's engines change with torch."""
+    """The factors of dense convolutions on the fp32 units, or on the tensor cores."""
 
-    tiled: Tiled
     math: Factor
-    depth: Factor
     form: Mapping[str, Factor]
     direction: Mapping[str, Factor]
-    aged: Mapping[tuple[bool, bool], Factor]
-
-
-def _convolving(name: str, aged: float, by_family: float) -> Convolving:
-    return Convolving(
-        _tiled(name),
-        _declare(f"{name} math", {"all": 0.35, "arch_family": by_family}),
-        _declare(f"{name} depth"),
-        _each(f"{name} {{}}", "1x1 3x3 wide"),
-        _each(f"{name} {{}}", _DIRECTIONS),
-        {
-            (bool(last), bool(back)): _declare(f"{name} {layout} {way}", {"era": aged})
-            for last, layout in enumerate(_LAYOUTS)
-            for back, way in enumerate(("forward", "backward"))
-        },
-    )
 
 
 CONVOLUTION = {
-    **{units: _convolving(f"{units} convolution", aged=0.12, by_family=0.12) for units in UNITS},
-    **{
-        groups: _convolving(f"{groups} groups", aged=0.3, by_family=0.2)
-        for groups in ("packed", "ragged", "wide")
-    },
+    units: Convolving(
+        _declare("Convolutions", f"{units} convolution math", _BY_FAMILY),
+        _each("Convolutions", f"{units} convolution {{}}", "1x1 3x3 wide"),
+        _each("Convolutions", f"{units} convolution {{}}", "forward input_grad weight_grad"),
+    )
+    for units in POWER
 }
-GROUP_SLICING = _declare("slicing of groups", {"all": 0.5, "arch_family": 0.8})
-CONVOLUTION_START = _declare("convolution start", {"all": 0.12})
-
-
-class Depthwise(NamedTuple):
-    """The factors of one kernel in one direction. `whole` is shared by its three directions."""
-
-    taps: Factor
-    outputs: Factor
-    traffic: Factor
-    whole: Factor
-
-
-def _depthwise(kernel: str, ways: str = _DIRECTIONS, aged: float = 0.2) -> dict[str, Depthwise]:
-    name = f"{kernel} depthwise"
-    whole = _declare(name, {"all": 0.2, "arch_family": 0.12, "era": aged, **_ON_ROCM})
-    traffic = _traffic(name)
-    taps, outputs = (_each(f"{name} {{}} {part}", ways) for part in ("taps", "outputs"))
-    return {each: Depthwise(taps[each], outputs[each], traffic, whole) for each in taps}
-
-
-DEPTHWISE = {
-    **{kernel: _depthwise(kernel) for kernel in ("native", *_LAYOUTS)},
-    "general": _depthwise("general", "forward input_grad"),
-    "direct": _depthwise("direct", "weight_grad", aged=0.6),  # whichever fallback cuDNN has
+GROUP_SLICING = _declare("cuDNN's fallbacks", "slicing of groups", {"all": 0.5})
+FALLBACK = {
+    "general": _declare("cuDNN's fallbacks", "general depthwise"),
+    "direct": _declare("cuDNN's fallbacks", "direct depthwise", {"all": 0.2, "era": 0.6}),
 }
 
 ATTENTION = {
-    backend: _each(f"{backend} attention {{}}", "forward backward", _BY_FAMILY)
-    for backend in ("cudnn", "flash", "efficient", "fp32 efficient", "flex")
+    backend: _each("Attention", f"{backend} attention {{}}", "forward backward", _BY_FAMILY)
+    for backend in ("cudnn", "flash", "efficient", "fp32 efficient")
 }
-ATTENTION_DROPOUT = _each("{} attention dropout", "cudnn flash efficient flex")
-ATTENTION_MATH = _declare("attention math")
-ATTENTION_SOFTMAX = _declare("attention softmax")
-ATTENTION_TRAFFIC = _traffic("attention")
-ATTENTION_START = _declare("attention start", {"all": 0.12})
-ATTENTION_ON_ROCM = _declare("attention on ROCm", _ON_ROCM)
+ATTENTION_DROPOUT = _each("Attention", "{} attention dropout", "cudnn flash efficient")
+ATTENTION_MATH = _declare("Attention", "attention math")
+ATTENTION_SOFTMAX = _declare("Attention", "attention softmax")
 
+ON_ROCM = {
+    name: _declare("ROCm", f"{name} on ROCm", _ON_ROCM)
+    for name in (
+        *(f"{units} {product}" for units in POWER for product in ("matmul", "convolution")),
+        *("grouped convolution", "native depthwise", "channels-first depthwise"),
+        *("channels-last depthwise", "attention", "streaming"),
+    )
+}
 
-NORM_WEIGHTS = _declare("layer norm weights", {"all": 0.2, "era": 0.4})
+ISSUE = _declare("Instructions", "issue", {"arch_family": 0.12, **_ON_ROCM})
 
 
 class Streaming(NamedTuple):
@@ -212,47 +114,40 @@ class Streaming(NamedTuple):
     Attributes:
         passes: Its traffic against the least possible.
         cycles: Of one SM for each element. Indexing makes them the limit where memory is fast.
-        by_rows: If a thread block takes a row: its fixed cost, its pace alone, its second read.
+        issue: The factors of those cycles.
+        whole: The factor of its whole time, for the library's vendor and release.
+        by_rows: If a thread block takes a row, the factors of its fixed cost and its pace alone.
     """
 
     passes: float
     cycles: float
-    traffic: tuple[Factor, ...]
-    issue: Factor
+    issue: tuple[Factor, ...]
     whole: Factor
     by_rows: tuple[Factor, ...]
 
 
-_BY_ROWS = {"group_moments", "fused_reduction"} | {
+_BY_ROWS = {"group_moments"} | {
     kind + way
     for kind in ("softmax", "long_softmax", "layer_norm", "batch_norm", "native_batch_norm")
     for way in ("", "_backward")
 }
+_UNTIMED = ("fill", "scan", "unknown")
 
 
 def _streaming(kind: str, passes: float, cycles: float) -> Streaming:
-    rows = kind in _BY_ROWS
-    # cuDNN can skip some changes of layout, and a batch norm's second pass can hit the cache.
-    can_skip = kind.startswith("layout_1x1") or kind == "batch_norm"
-    lowest = -math.inf if can_skip else _MOVED_ONCE
-    aspects = ("rows", "alone", "second read") if rows else ()
-    return Streaming(
-        passes,
-        cycles,
-        # Elementwise kernels define what the bandwidth is.
-        ()
-        if kind == "elementwise"
-        else (_declare(f"{kind} traffic", _FREE if "1x1" in kind else _KNOWN, lowest),),
-        _declare(f"{kind} issue", {"all": 0.5}),
-        _declare(kind, {**_ON_ROCM, "era": 0.2} if "norm" in kind or rows else {"vendor": 0.15}),
-        tuple(_declare(f"{kind} {aspect}") for aspect in aspects),
-    )
+    is_timed = cycles > 0 and kind not in _UNTIMED
+    own = [_declare("Instructions", f"{kind} issue", {"all": 0.5})] if is_timed else []
+    whole = ON_ROCM["streaming"]
+    if "norm" in kind or kind in _BY_ROWS:
+        whole = _declare("Releases of norms", kind, {**_ON_ROCM, "era": 0.2})
+    aspects = _each("Rows", f"{kind} {{}}", "rows alone" if kind in _BY_ROWS else "")
+    return Streaming(passes, cycles, (*own, ISSUE), whole, tuple(aspects.values()))
 
 
 STREAMING = {
     kind: _streaming(kind, *figures)
     for kind, figures in {
-        "elementwise": (1.0, 0.08),
+        "elementwise": (1.0, 0.15),
         "fill": (1.0, 0.02),
         "foreach": (1.1, 0.25),
         "cast": (1.0, 0.4),
@@ -261,7 +156,7 @@ STREAMING = {
         "transpose": (1.6, 1.0),
         "concatenate": (1.1, 0.6),
         "layout": (1.0, 0.3),
-        "layout_1x1_forward": (0.3, 0.0),
+        "layout_1x1_forward": (0.2, 0.0),
         "layout_1x1_input_grad": (0.3, 0.0),
         "layout_1x1_weight_grad": (0.6, 0.0),
         "channel_padding": (1.3, 1.0),

@@ -94,11 +94,10 @@ def host_terms(launch: Launch) -> list[Term]:
         launching = _term(launch_ms * launches, factors.LAUNCH_FROM_PYTHON[dispatch])
     called = filter(None, map(_library, works))
     return [
-        _term(_LINE_MS * python_lines, factors.PYTHON_LINE),
-        _term(_DISPATCH_MS.get(dispatch, 0.0), factors.DISPATCH),
+        _term(_DISPATCH_MS.get(dispatch, 0.0) + _LINE_MS * python_lines, factors.DISPATCH),
         _term(_HOOKS_MS.get(dispatch, 0.0), factors.CHECKPOINT_HOOKS),
         launching,
-        *(_term(_LIBRARY_MS[name], factors.LIBRARY[name]) for name in called),
+        *(_term(_LIBRARY_MS[name], factors.LAUNCH) for name in called),
     ]
 
 

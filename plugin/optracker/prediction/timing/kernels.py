@@ -76,34 +76,30 @@ def _kernel_of(work: Work, target: Target) -> str:
 
 def _streaming_terms(work: Work, target: Target) -> list[Term]:
     kind = _kernel_of(work, target)
-    passes, cycles, traffic, issue, whole, by_rows = factors.STREAMING[kind]
+    passes, cycles, issue, whole, by_rows = factors.STREAMING[kind]
     # The cache sees one launch's bytes: a time step of an RNN, or a whole list of tensors.
     is_shared = kind == "foreach" and 0 < work.launches < 1
     per_launch = work.launches if is_shared or (kind == "rnn_cell" and work.launches > 1) else 1
-    memory = target.memory(passes * work.moved_bytes / per_launch, *traffic)
-    terms = [
-        *scaled(memory, per_launch),
-        target.issue(cycles * work.elements, issue, factors.ISSUE),
-    ]
-    if by_rows and isinstance(work.shape, Rows):
+    memory = target.memory(passes * work.moved_bytes / per_launch)
+    terms = [*scaled([memory], per_launch), target.issue(cycles * work.elements, *issue)]
+    if isinstance(work.shape, Rows):
         rows, length = work.shape
-        start, alone, second_read = by_rows
-        # A block has a fixed cost, and one block alone must get through the whole of its row.
-        # Inductor splits long rows and joins short ones.
-        if kind != "fused_reduction":
+        # A block has a fixed cost, and one block alone must get through the whole of its row, with
+        # too few threads to keep its SM busy. Inductor splits long rows and joins short ones.
+        if by_rows:
+            start, alone = by_rows
             terms.append(target.issue((40 if "softmax" in kind else 200) * rows, start))
             alone_ms = cycles * length * (1 if "softmax" in kind else 2) / target.cycles_per_ms
             terms.append(Term(Resource.ISSUE, alone_ms, (alone,)))
         # A row too long for registers is read again, from the cache if the rows in flight fit it.
-        if kind.startswith(("layer_norm", "long")) or (
-            "fused" in kind and length > _ROW_IN_REGISTERS
-        ):
+        is_long = kind == "fused_reduction" and length > _ROW_IN_REGISTERS
+        if is_long or kind.startswith(("layer_norm", "long")):
             fill = (
                 _ROWS_IN_FLIGHT * length * dtype_bytes(work.dtype) / (target.device.l2_mib * 2**20)
             )
-            terms += scaled(target.memory(0.6 * work.moved_bytes, second_read), fill / (1 + fill))
+            terms += scaled([target.memory(0.6 * work.moved_bytes)], fill / (1 + fill))
         # For the weights' gradient, one block walks down all rows of its 32 columns.
         if kind == "layer_norm_backward" and rows <= _ROWS_FOR_ONE_BLOCK:
             walk_ms = 6 * rows / target.cycles_per_ms
-            terms.append(Term(Resource.FIXED, walk_ms, (factors.NORM_WEIGHTS,)))
+            terms.append(Term(Resource.FIXED, walk_ms, ()))
     return scaled(terms, 1, whole, *target.heat)

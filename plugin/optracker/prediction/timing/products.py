@@ -1,6 +1,6 @@
 """The time of matrix products: matmuls, convolutions and attention.
 
-The constants are starting values from how these kernels are built; the fit scales each of them.
+The constants are estimates from how these kernels are built. The fit scales those with a factor.
 """
 
 from functools import lru_cache
@@ -8,7 +8,7 @@ from functools import lru_cache
 from optracker.costs import Work
 from optracker.costs.work import Attention, Convolution, Matmul
 from optracker.prediction.timing import factors
-from optracker.prediction.timing.factors import Factor, Tiled
+from optracker.prediction.timing.factors import Factor
 from optracker.prediction.timing.hardware import format_of, is_amd, peak_tflops, uses_tensor_cores
 from optracker.prediction.timing.terms import GEFORCE_BOOST, LEGACY_CUDNN_ERAS, Resource, Target, Term, scaled
 from optracker.trace import dtype_bytes
@@ -38,18 +38,15 @@ class _Units:
         self.is_tensor = uses_tensor_cores(device, dtype)
         self.name = "tensor" if self.is_tensor else "fp32"
         self.narrowing = 2 / dtype_bytes(dtype) if self.is_tensor else 1
-        rate, power, self._last_wave = factors.UNITS[self.name]
-        self._rate = (rate, *_optional(factors.FORMAT_RATE.get(number_format)))
-        self._power = (power, *_optional(factors.FORMAT_POWER.get(number_format)))
+        self._power = (factors.POWER[self.name], *_optional(factors.FORMAT_POWER.get(number_format)))
         self._power += target.heat if self.is_tensor else ()
         self._halved = self.is_tensor and target.halved
 
         share = 0.78 if not self.is_tensor and target.traits.dual_issue else 0.92
         if self._halved:
             share = 0.98
-        if target.grade == "geforce":
-            share *= GEFORCE_BOOST if self.is_tensor else 1
-            self._rate += (factors.GEFORCE_CLOCK,)
+        if target.grade == "geforce" and self.is_tensor:
+            share *= GEFORCE_BOOST
         tflops = peak_tflops(device, dtype)
         self._flops_per_ms = share * tflops * 1e9
 
@@ -59,40 +56,40 @@ class _Units:
         self._throttled_flops_per_ms = tflops * 1e9 * (offered_w / wanted_w) ** _THROTTLE_EXPONENT
 
     def math(self, flops: float, *own: Factor) -> Term:
-        return Term(Resource.MATH, flops / self._flops_per_ms, self._rate + own)
+        return Term(Resource.MATH, flops / self._flops_per_ms, own)
 
-    def stall(self, flops: float, *own: Factor) -> Term:
+    def stall(self, flops: float) -> Term:
         """Time in which the units wait. Halving the tensor rate does not lengthen it."""
-        return self.math(flops / 2 if self._halved else flops, *own)
+        return self.math(flops / 2 if self._halved else flops)
 
-    def ramp(self, outputs: float, own: Factor) -> Term:
+    def ramp(self, outputs: float) -> Term:
         """The time to fill a tile's pipeline and to write it, which faster units do not shorten."""
-        return Term(Resource.MATH, 0.12 * outputs / self.target.sm_cycles_per_ms, (own,))
+        return Term(Resource.MATH, 0.12 * outputs / self.target.sm_cycles_per_ms, ())
 
     def power(self, flops: float, *own: Factor) -> Term:
         return Term(Resource.POWER, flops / self._throttled_flops_per_ms, self._power + own)
 
-    def tiles(self, tiled: Tiled, flops_per_cell: float, m: int, n: int) -> list[Term]:
+    def tiles(self, flops_per_cell: float, m: int, n: int) -> list[Term]:
         """Kernels work in tiles of 32 to 128 a side. A narrow or ragged matrix gets the smaller,
         slower ones or leaves part of a large one idle."""
         small, medium, large = (_pad(m, side) * _pad(n, side) for side in (32, 64, 128))
         return [
             self.math(flops_per_cell * small),
-            self.stall(0.4 * flops_per_cell * (medium - small), tiled.medium_tiles),
-            self.stall(0.15 * flops_per_cell * (large - medium), tiled.large_tiles),
+            self.stall(0.4 * flops_per_cell * (medium - small)),
+            self.stall(0.15 * flops_per_cell * (large - medium)),
             self.power(flops_per_cell * small),
         ]
 
     def last_wave(self, m: int, n: int, k: int) -> Term:
-        """The time that half of the SMs idle through the last tile. A long tile is split over k.
+        """The time that a third of the SMs idle through the last tile. A long tile is split over k.
 
         The average stands in for the exact count of waves, which the libraries' many tile sizes
         smooth out, and by which more SMs could come out slower.
         """
         flops = 2 * min(m, 128) * min(n, 128) * k * 4096 / (k + 4096)
         flops_per_cycle = 2048 * self.narrowing if self.is_tensor else 192
-        ms = 0.5 * flops / flops_per_cycle / self.target.cycles_per_ms
-        return Term(Resource.MATH, ms, (self._last_wave,))
+        ms = 0.3 * flops / flops_per_cycle / self.target.cycles_per_ms
+        return Term(Resource.MATH, ms, ())
 
 
 _units_of = lru_cache(maxsize=4096)(_Units)
@@ -108,42 +105,36 @@ def _reloads(target: Target, dtype: str, batch: int, m: int, n: int, k: int) -> 
     fill = 1024 * row_bytes / (target.device.l2_mib * 2**20)
     rows = batch * (m * max(n / 128 - 1, 0) + n * max(m / 128 - 1, 0))
     ms = 0.1 * rows * row_bytes * fill / (1 + fill) / (target.device.bandwidth_gb_per_s * 1e6)
-    return Term(Resource.MEMORY, ms, (factors.TILE_RELOADS,))
+    return Term(Resource.MEMORY, ms, ())
 
 
 def matmul_terms(work: Work, shape: Matmul, target: Target) -> list[Term]:
     batch, m, n, k, aligned = shape
     units = _units_of(target, work.dtype)
-    tiled = factors.MATMUL[units.name]
     terms = [
-        *target.memory(work.moved_bytes / work.launches, tiled.traffic),
+        target.memory(work.moved_bytes / work.launches),
         units.last_wave(m, n, k),
         Term(Resource.FIXED, 0.001, (factors.MATMUL_START,)),
     ]
     if min(m, n) <= 8 and not units.is_tensor:  # a matrix-vector kernel, without tiles
         terms.append(units.math(2 * batch * m * n * k))
     else:
-        terms += units.tiles(tiled, 2 * batch * _pad(k, 8), m, n)
+        terms += units.tiles(2 * batch * _pad(k, 8), m, n)
         terms.append(_reloads(target, work.dtype, batch, m, n, k))
-        terms.append(units.ramp(batch * m * n, tiled.ramp))
+        terms.append(units.ramp(batch * m * n))
     if units.is_tensor and not aligned:  # older kernels, which load element by element
         flops = 2 * batch * _pad(m, 64) * _pad(n, 64) * k
-        terms.append(target.issue(flops / 700 / units.narrowing, factors.UNALIGNED))
+        terms.append(target.issue(flops / 700 / units.narrowing))
     by_rows = (factors.SCALED_ROWS,) if work.kind == "gemm_rowwise" else ()
     # A slower library leaves the units idle more. That takes no more power.
-    on_rocm = (t if t.resource == Resource.POWER else scaled([t], 1, tiled.rocm)[0] for t in terms)
+    rocm = factors.ON_ROCM[f"{units.name} matmul"]
+    on_rocm = (t if t.resource == Resource.POWER else scaled([t], 1, rocm)[0] for t in terms)
     return scaled(on_rocm if is_amd(target.device) else terms, work.launches, *by_rows)
 
 
 def convolution_terms(work: Work, shape: Convolution, target: Target) -> list[Term]:
     """An implicit matmul of pixels by channels, for each tap of the filter."""
     units = _units_of(target, work.dtype)
-    name = units.name
-    if shape.groups > 1:  # cuDNN has kernels that pack several narrow groups into one tile
-        width = max(shape.in_channels, shape.out_channels)
-        packs = shape.in_channels == shape.out_channels and shape.groups * width % 64 == 0
-        name = "wide" if width >= 64 else "packed" if packs else "ragged"
-    own = factors.CONVOLUTION[name]
     form = "1x1" if shape.taps == 1 else "3x3" if shape.taps == 9 else "wide"
     if form == "3x3" and shape.in_pixels > 2 * shape.out_pixels:
         form = "wide"  # strided: no Winograd, and little reuse of a loaded pixel
@@ -158,25 +149,27 @@ def convolution_terms(work: Work, shape: Convolution, target: Target) -> list[Te
     per_channel = 2 * shape.groups * pixels * _pad(kept, 32)
     idle_depth = _pad(summed, 32) * shape.taps - depth if units.is_tensor else 0
     arithmetic = [
-        *units.tiles(own.tiled, 2 * shape.groups * k, m, n),
-        units.stall(0.6 * per_channel * idle_depth, own.depth),
-        units.ramp(per_channel / 2, own.tiled.ramp),
+        *units.tiles(2 * shape.groups * k, m, n),
+        units.stall(0.6 * per_channel * idle_depth),
+        units.ramp(per_channel / 2),
         units.last_wave(m, n, k),
     ]
     winograd = 1.0 if units.is_tensor or form != "3x3" else 0.7
+    dense = factors.CONVOLUTION[units.name]
+    own = (dense.form[form], dense.direction[shape.direction], dense.math)
     terms = [
-        *scaled(arithmetic, winograd, own.form[form], own.direction[shape.direction], own.math),
-        *target.memory(work.moved_bytes, own.tiled.traffic),
-        Term(Resource.FIXED, 0.004, (factors.CONVOLUTION_START,)),
+        *scaled(arithmetic, winograd, *(own if shape.groups == 1 else ())),
+        target.memory(work.moved_bytes),
+        Term(Resource.FIXED, 0.004, ()),
     ]
     if shape.groups > 1 and shape.in_channels & (shape.in_channels - 1):
         # Unless a group's width is a power of two, cuDNN may copy the groups apart first.
         elements = work.moved_bytes / dtype_bytes(work.dtype)
-        terms.append(target.issue(elements, factors.GROUP_SLICING))
+        terms.append(target.issue(2 * elements, factors.GROUP_SLICING))
     if _falls_back(shape, target):
         terms.append(target.issue(_CYCLES_PER_TAP["general"] * work.flops / 2))
-    aged = own.aged[shape.channels_last, shape.direction != "forward"]
-    return scaled(terms, 1, aged, own.tiled.rocm)
+    name = units.name if shape.groups == 1 else "grouped"
+    return scaled(terms, 1, factors.ON_ROCM[f"{name} convolution"])
 
 
 def _falls_back(shape: Convolution, target: Target) -> bool:
@@ -201,15 +194,11 @@ def _depthwise_kernel(work: Work, shape: Convolution, target: Target) -> str:
 def depthwise_terms(work: Work, shape: Convolution, target: Target) -> list[Term]:
     """Too narrow for tensor cores: each thread loops over the taps of its own pixels."""
     kernel = _depthwise_kernel(work, shape, target)
-    own = factors.DEPTHWISE[kernel][shape.direction]
     pixels = shape.in_pixels if shape.direction == "input_grad" else shape.out_pixels
     outputs = shape.groups * shape.out_channels * pixels
-    terms = [
-        *target.memory(1.2 * work.moved_bytes, own.traffic),
-        target.issue(_CYCLES_PER_TAP[kernel] * outputs * shape.taps, own.taps),
-        target.issue(0.4 * outputs, own.outputs),
-    ]
-    return scaled(terms, 1, own.whole)
+    cycles = (_CYCLES_PER_TAP[kernel] * shape.taps + 0.4) * outputs
+    terms = [target.memory(1.2 * work.moved_bytes), target.issue(cycles)]
+    return scaled(terms, 1, factors.FALLBACK.get(kernel) or factors.ON_ROCM[f"{kernel} depthwise"])
 
 
 # What one SM gets through in a cycle with each backend's instructions, forward and backward. The
@@ -242,16 +231,16 @@ def attention_terms(work: Work, shape: Attention, target: Target) -> list[Term]:
     ):
         units, flops = _units_of(target, "tf32"), 3 * flops  # three products keep fp32's digits
     exponentials = scores * (1 + 0.3 * shape.masked) * (1 + shape.backward)
+    direction = "backward" if shape.backward else "forward"
+    dropout = _optional(factors.ATTENTION_DROPOUT.get(backend))
     passes = 1.6 if shape.backward else 1.1
     terms = [
         units.math(1.1 * flops, factors.ATTENTION_MATH),
         units.power(flops, factors.ATTENTION_MATH),
-        target.issue(
-            cycles, factors.ATTENTION[kernel]["backward" if shape.backward else "forward"]
-        ),
+        target.issue(cycles, *_optional(factors.ATTENTION.get(kernel, {}).get(direction))),
         target.issue(exponentials / _EXPONENTIALS_PER_CYCLE, factors.ATTENTION_SOFTMAX),
-        target.issue(0.15 * scores * shape.dropout, factors.ATTENTION_DROPOUT[backend]),
-        *target.memory(work.moved_bytes * passes, factors.ATTENTION_TRAFFIC),
+        target.issue(0.15 * scores * shape.dropout, *dropout),
+        target.memory(work.moved_bytes * passes),
         Term(Resource.FIXED, 0.012 if shape.backward else 0.004, (factors.ATTENTION_START,)),
     ]
-    return scaled(terms, 1, factors.ATTENTION_ON_ROCM)
+    return scaled(terms, 1, factors.ON_ROCM["attention"])

@@ -82,30 +82,24 @@ class Target:
             if scope in self.owners
         }
 
-    def memory(self, moved_bytes: float, *own: Factor) -> list[Term]:
+    def memory(self, moved_bytes: float) -> Term:
         """What fits in the cache is usually still there from the kernel before."""
         device = self.device
-        # No table times a GeForce's memory, and whole steps would push it past its datasheet.
-        share, fitted = (0.94, ()) if self.grade == "geforce" else (0.87, (factors.BANDWIDTH,))
+        share = 0.94 if self.grade == "geforce" else 0.87  # A GeForce has no ECC.
         dram_bytes_per_ms = share * device.bandwidth_gb_per_s * 1e6
         cache_bytes_per_ms = max(1.5 * dram_bytes_per_ms, 16 * self.sm_cycles_per_ms)
         fill = moved_bytes / (0.8 * device.l2_mib * 2**20)
         hit = 1 / (1 + fill * fill)
-        dram_ms = moved_bytes * (1 - hit) / dram_bytes_per_ms
-        cache_ms = moved_bytes * hit / cache_bytes_per_ms
-        return [
-            Term(Resource.MEMORY, dram_ms, (*fitted, *own)),
-            Term(Resource.MEMORY, cache_ms, (factors.CACHE_BANDWIDTH, *own)),
-        ]
+        ms = moved_bytes * ((1 - hit) / dram_bytes_per_ms + hit / cache_bytes_per_ms)
+        return Term(Resource.MEMORY, ms, ())
 
     def issue(self, sm_cycles: float, *own: Factor) -> Term:
         """The time to issue instructions. Before torch 2.8, ROCm's kernels took twice as long."""
-        cycles = sm_cycles
         if "vendor" in self.owners and "era" in self.owners:
-            cycles, own = 2 * cycles, (*own, factors.OLDER_ROCM)
+            sm_cycles *= 2
         elif self.grade == "geforce":
-            cycles, own = cycles / GEFORCE_BOOST, (*own, factors.GEFORCE_CLOCK)
-        return Term(Resource.ISSUE, cycles / self.sm_cycles_per_ms, own)
+            sm_cycles /= GEFORCE_BOOST
+        return Term(Resource.ISSUE, sm_cycles / self.sm_cycles_per_ms, own)
 
 
 @lru_cache(maxsize=1024)
@@ -114,7 +108,6 @@ def target_of(device: Device, torch_version: tuple[int, int] | None) -> Target:
     owners: dict[Scope, str] = {
         "all": "",
         "arch_family": traits.family,
-        "grade": grade(device),
         "board": f"{traits.family} at {device.power_w:g} W",
         "gpu": device.catalogue_name,
     }
@@ -126,7 +119,7 @@ def target_of(device: Device, torch_version: tuple[int, int] | None) -> Target:
     return Target(
         device,
         traits,
-        owners["grade"],
+        grade(device),
         has_halved_tensor_rate(device),
         owners,
         cycles_per_ms,
