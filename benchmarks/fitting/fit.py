@@ -28,17 +28,15 @@ _WALL = 1e9
 
 
 class MakeUp(NamedTuple):
-    """What the observations' times are made of. The matrices have a column for each class.
+    """What the observations' times are made of.
 
     Attributes:
         host_ratio: The host's time over the device's.
-        shares: Of the device's time.
-        throttling: Those shares, each times the throttling of its kernels.
+        shares: The part of the device's time in each of `Problem.classes`.
     """
 
     host_ratio: Array
     shares: Any
-    throttling: Any
 
 
 class Problem:
@@ -99,13 +97,15 @@ class Problem:
         return kernel
 
     def _name_coefficients(self) -> None:
-        priors, members = {}, []
+        priors, owners, members = {}, {}, []
         for (target, factors), product in self._products.items():
             for factor in factors:
                 for name, scope in target.keys_of(factor).items():
                     priors[name] = (factor.prior_sigma[scope], factor.lowest, factor.highest)
+                    owners[name] = factor
                     members.append((product, name))
         self.names = sorted(priors)
+        self.owners = [owners[name] for name in self.names]
         self._prior_sigma, self._lowest, self._highest = np.array([priors[n] for n in self.names]).T
         index = {name: position for position, name in enumerate(self.names)}
         entries = [(1, product, index[name]) for product, name in members]
@@ -166,13 +166,18 @@ class Problem:
         weighted, pull = slopes.T @ sparse.diags_array(robust), self._prior_sigma**-2
         return -(weighted @ errors) - pull * logs, (weighted @ slopes).toarray() + np.diag(pull)
 
-    def solve(self, uses: Callable[[Observation], bool] = lambda _: True) -> Array:
+    def solve(
+        self, uses: Callable[[Observation], bool] = lambda _: True, without_family: str | None = None
+    ) -> Array:
         """Gauss-Newton with reweighting. It starts from 1 always, so nothing left out leaks in."""
-        weights, lowest, highest = self.weights(uses), self._lowest, self._highest
+        is_fitted = [factor.family != without_family for factor in self.owners]
+        lowest, highest = (np.where(is_fitted, end, 0) for end in (self._lowest, self._highest))
+        weights = self.weights(uses)
         logs = np.zeros(len(self.names))
         for iteration in range(_ITERATIONS):
             downhill, curvature = self.descent(logs, weights)
             held = ((logs <= lowest) & (downhill < 0)) | ((logs >= highest) & (downhill > 0))
+            held |= lowest == highest
             step = np.linalg.solve(curvature + np.diag(_WALL * held), downhill)
             # The maximum in `combine` has corners, around which full steps would go to and fro.
             logs += np.clip(step, -_MAX_STEP, _MAX_STEP) * (1 if iteration < 7 else 0.5)
@@ -193,15 +198,12 @@ class Problem:
 
     def make_up(self, logs: Array) -> MakeUp:
         kernel_ms, _ = self.time_kernels(logs)
-        fixed, math, _, memory, issue = self._time_terms(logs)[1]
-        throttling = np.log(kernel_ms / (fixed + _norm([math, memory, issue], OVERLAP)[0]))
         runs = self._of_rows @ self._on_device
         device_ms = np.maximum(runs @ kernel_ms, 1e-9)
         shares = sparse.diags_array(1 / device_ms) @ runs @ sparse.diags_array(kernel_ms)
         return MakeUp(
             self._of_rows @ (self._on_host @ kernel_ms) / device_ms,
             shares @ self._of_classes,
-            shares @ sparse.diags_array(throttling) @ self._of_classes,
         )
 
 

@@ -24,8 +24,11 @@ from optracker.prediction.timing.evidence import (
 )
 
 _COVERAGE = 0.8
+# The model's form was chosen with these steps in view, so other steps will be further off.
+_KERNELS_COVERAGE = 0.85
 _CLEAR_OF_HOST = 0.6  # above this, a slow host may have set the measured time
 _FEW_ROWS = 10  # A source with so many has half the say of a large one.
+_MACHINES = {Evidence.BOARD: 2, Evidence.FAMILY: 1, Evidence.VENDOR: 4}
 _ENOUGH = 0.5  # A class counts as timed when it fills this much of one step's weight.
 
 Part = Callable[[Observation], str | None]
@@ -66,21 +69,28 @@ class HeldOut:
         return self.problem.solve(lambda each: part(each) != name)
 
     def _find_timed(self, part: Part, name: str | None) -> dict[str, list[str]]:
-        """For each class of kernel, who has enough timings of it."""
-        problem, amounts = self.problem, Counter[tuple[str, str]]()
-        for is_alone, nearest in ((False, Evidence.BOARD), (True, Evidence.FAMILY)):
-            chosen = [(each.family is None) == is_alone for each in problem.observations]
-            weights = problem.weights(lambda each: part(each) != name) * chosen
-            by_class = zip(problem.classes, weights @ self._make_up.shares, strict=True)
-            for (kernel_class, target), amount in by_class:
-                amounts.update({(kernel_class, o): amount for o in owners_of(target)[nearest:]})
+        """For each class of kernel, the boards, architectures and vendors with enough timings."""
+        amounts = Counter[tuple[str, tuple[str, ...], str, bool]]()
+        for row, column, share in zip(*sparse.find(self._make_up.shares), strict=True):
+            each, (kernel_class, _) = self.problem.observations[row], self.problem.classes[column]
+            if part(each) != name and (owners := owners_of(each.target)):
+                is_step = each.family is not None
+                amounts[kernel_class, owners, each.source, is_step] += share * each.weight
+        machines = defaultdict(set)
+        for key in (key for key in amounts if amounts[key] >= _ENOUGH):
+            kernel_class, (board, family, vendor), source, is_step = key
+            for level, owner in zip(Evidence, (board, family, vendor), strict=False):
+                if is_step or level > Evidence.BOARD:
+                    machines[kernel_class, vendor, level, owner].add((board, source))
         timed = defaultdict(list)
-        for kernel_class, owner in sorted(key for key in amounts if amounts[key] >= _ENOUGH):
-            timed[kernel_class].append(owner)
+        for (kernel_class, vendor, level, owner), found in sorted(machines.items()):
+            of_vendor = machines[kernel_class, vendor, Evidence.VENDOR, vendor]
+            if len(found) >= _MACHINES[level] and len(of_vendor) >= _MACHINES[Evidence.VENDOR]:
+                timed[kernel_class].append(owner)
         return dict(timed)
 
     def _spreads(self, kept: Array) -> dict[str, float]:
-        """The errors that 80% of the steps stayed within when their source was left out."""
+        """The errors that most steps stayed within when their source was left out."""
         errors, doubted = self._unseen
         host_ratio = self._make_up.host_ratio[: len(self._steps)]
         on_device = kept & (host_ratio < _CLEAR_OF_HOST)
@@ -93,19 +103,24 @@ class HeldOut:
         """From the machines on which steps waited for the host. Each one's speed was fitted."""
         count = len(self._steps)
         as_measured = self.problem.make_up(self.logs(source_of, "")).host_ratio[:count]
-        rows = np.flatnonzero(kept & (as_measured > 1))
-        if not len(rows):
-            return {}
-        errors = [self._errors(family_of, self._steps[at].family)[at] for at in rows]
-        known = float(np.quantile(np.abs(errors), _COVERAGE))
+        as_shipped = self._make_up.host_ratio[:count]
         slowdowns = {
-            (self._steps[at].source, gpu_of(self._steps[at])): math.log(
-                as_measured[at] / self._make_up.host_ratio[at]
-            )
-            for at in rows
+            (step.source, gpu_of(step)): math.log(as_measured[at] / as_shipped[at])
+            for at, step in enumerate(self._steps)
+            if kept[at] and max(as_measured[at], as_shipped[at]) > 1
         }
-        fast, slow = np.quantile([*slowdowns.values()], [(1 - _COVERAGE) / 2, (1 + _COVERAGE) / 2])
-        return {KNOWN_HOST: known, FAST_HOST: known - min(fast, 0), SLOW_HOST: known + max(slow, 0)}
+        errors = [
+            abs(self._errors(family_of, step.family)[at])
+            for at, step in enumerate(self._steps)
+            if kept[at] and as_measured[at] > 1 and owners_of(step.target)
+        ]
+        if not errors:
+            return {}
+        known = float(np.quantile(errors, _COVERAGE))
+        fastest, slow = np.quantile([*slowdowns.values()], [0, (1 + _COVERAGE) / 2])
+        slower = math.hypot(known, max(slow, 0))
+        # Few steps on desktops wait for their host. So the range reaches past the fastest of them.
+        return {KNOWN_HOST: known, FAST_HOST: max(known - fastest, slower), SLOW_HOST: slower}
 
     def _bound(self, errors: Array, doubted: Array, chosen: Array) -> Array:
         """A spread for each column of `doubted`, by quantile regression."""
@@ -113,7 +128,8 @@ class HeldOut:
         counts = Counter(sources)
         weights = np.array([1 / (counts[each] + _FEW_ROWS) for each in sources])
         columns, rest = doubted.shape[1], sparse.eye_array(len(sources))
-        costs = np.concatenate([np.zeros(columns), _COVERAGE * weights, (1 - _COVERAGE) * weights])
+        above, below = _KERNELS_COVERAGE * weights, (1 - _KERNELS_COVERAGE) * weights
+        costs = np.concatenate([np.zeros(columns), above, below])
         sums = sparse.hstack([doubted[chosen], rest, -rest])
         return np.asarray(linprog(costs, A_eq=sums, b_eq=errors[chosen]).x[:columns])
 
@@ -126,11 +142,9 @@ class HeldOut:
             rows = np.flatnonzero([step.source == source for step in self._steps])
             logs = problem.as_shipped(self.logs(source_of, source))
             errors[rows] = problem.errors(logs)[rows]
-            timed, (_, shares, throttling) = self._timed(source_of, source), problem.make_up(logs)
-            levels = [(c, evidence_for(c, target, timed)) for c, target in problem.classes]
-            # `doubts` is linear in the throttling.
-            cool, hot = (np.array([doubts(*each, at) for each in levels]) for at in (0, 1))
-            doubted[rows] = (shares @ cool + throttling @ (hot - cool))[rows]
+            timed = self._timed(source_of, source)
+            applying = [doubts(c, evidence_for(c, on, timed), on) for c, on in problem.classes]
+            doubted[rows] = (problem.make_up(logs).shares @ np.array(applying, float))[rows]
         return errors, doubted
 
     @cached_property

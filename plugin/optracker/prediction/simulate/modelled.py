@@ -244,9 +244,9 @@ def _time(call: Launch, libraries: Libraries, target: Target, fitted: Coefficien
     product_flops: dict[str, float] = {}
     thin_ms: dict[str, float] = {}
     for work in launch.works:
-        ms, compute_bound, throttling = time_kernel(work, target, fitted)
+        ms, compute_bound = time_kernel(work, target, fitted)
         ms *= corrected.of(work)
-        spread, thin = kernel_doubt(work, throttling, target, fitted, corrected.classes)
+        spread, thin = kernel_doubt(work, target, fitted, corrected.classes)
         spread_ms += ms * spread
         if thin:
             thin_ms[thin] = thin_ms.get(thin, 0) + ms

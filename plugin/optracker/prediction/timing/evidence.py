@@ -7,6 +7,7 @@ as the logarithm of a ratio.
 
 from collections.abc import Collection, Mapping
 from enum import IntEnum
+from itertools import compress
 
 from optracker.costs.registry import UNKNOWN
 from optracker.costs.work import Attention, Convolution, Rows, Work
@@ -18,8 +19,9 @@ from optracker.prediction.timing.terms import OLDEST_ERA, Target
 class Evidence(IntEnum):
     """The nearest GPU on which a class of kernel was timed.
 
-    A board is a chip under one power limit. It counts only with whole steps, because lone operators
-    run cooler than training does.
+    A board is a chip under one power limit. It needs whole steps from two sources, because lone
+    operators run cooler than training does, and machines differ. A class that was timed on fewer
+    than four of a vendor's machines counts as not timed at all.
     """
 
     BOARD = 0
@@ -32,16 +34,16 @@ KERNEL_SPREADS = (
     "any kernel",
     "not timed on its board",
     "not timed on its architecture",
-    "not timed on its vendor's GPUs",
+    "hardly timed on its vendor's GPUs",
     "grouped convolutions",
-    "throttling of an untimed board",
+    "an untimed board of low power",
 )
-"""A kernel's spread is the sum of these, each times its entry in `doubts`."""
+"""A kernel's spread is the sum of those that `doubts` names."""
 
 SLOW_HOST, FAST_HOST, KNOWN_HOST = "slow host", "fast host", "known host"
 
 _UNFITTED = 0.25  # of the plain physical model
-_THROTTLED = 0.4  # From here on, the power limit decides more than the datasheet does.
+_LOW_POWER_W = 150
 _GROUPED = "grouped convolutions"
 _FORMATS = {"float16": "16-bit", "bfloat16": "16-bit", "tf32": "TF32"}
 _INDEXED = ("gather", "scatter", "scan", "sort")
@@ -83,32 +85,33 @@ def evidence_for(kernel_class: str, target: Target, timed: Mapping[str, Collecti
     return Evidence(next(known, Evidence.NONE))
 
 
-def doubts(kernel_class: str, evidence: Evidence, throttling: float) -> tuple[float, ...]:
-    """How far each of `KERNEL_SPREADS` applies.
+def _may_overheat(kernel_class: str, target: Target) -> bool:
+    """Such a board's cooling sets its speed. In fp32 its power limit does, which was timed."""
+    return target.device.power_w <= _LOW_POWER_W and not kernel_class.startswith("fp32")
 
-    Args:
-        throttling: The logarithm of how much the board's power limit lengthens the kernel.
-    """
+
+def doubts(kernel_class: str, evidence: Evidence, target: Target) -> tuple[bool, ...]:
+    """Which of `KERNEL_SPREADS` apply."""
     return (
-        *(float(evidence >= level) for level in Evidence),
-        float(kernel_class.endswith(_GROUPED)),  # cuDNN has many kernels, and picks erratically
-        throttling * (evidence > Evidence.BOARD),
+        *(evidence >= level for level in Evidence),
+        kernel_class.endswith(_GROUPED),  # cuDNN has many kernels for them, and picks erratically.
+        _may_overheat(kernel_class, target) and evidence > Evidence.BOARD,
     )
 
 
 def kernel_doubt(
-    work: Work, throttling: float, target: Target, fitted: Coefficients, calibrated: Collection[str]
+    work: Work, target: Target, fitted: Coefficients, calibrated: Collection[str]
 ) -> tuple[float, str | None]:
     """The kernel's spread, and its class if little evidence stands behind it."""
     if not fitted.spreads:
         return _UNFITTED, None
     kernel_class = class_of(work)
     evidence = evidence_for(kernel_class, target, fitted.timed)
-    if kernel_class in calibrated:  # The device file has sustained timings of lone operators.
-        evidence, throttling = min(evidence, Evidence.FAMILY), 0.0
-    applying = zip(KERNEL_SPREADS, doubts(kernel_class, evidence, throttling), strict=True)
-    spread = sum(fitted.spreads[name] * times for name, times in applying)
-    is_thin = evidence > Evidence.FAMILY or (evidence > Evidence.BOARD and throttling > _THROTTLED)
+    if kernel_class in calibrated:  # The device file has sustained timings on this very GPU.
+        evidence = Evidence.BOARD
+    applying = doubts(kernel_class, evidence, target)
+    spread = sum(fitted.spreads[name] for name in compress(KERNEL_SPREADS, applying))
+    is_thin = evidence > Evidence.FAMILY or (applying[-1] and work.is_product)
     return spread, kernel_class if is_thin and work.kind != UNKNOWN else None
 
 

@@ -1,7 +1,6 @@
 """The time of one kernel on one GPU."""
 
 from functools import lru_cache
-from math import log
 from typing import NamedTuple
 
 from optracker.costs import Work
@@ -22,11 +21,8 @@ TRANSFERS = ("transfer", "transfer_pageable")
 
 
 class KernelTime(NamedTuple):
-    """`throttling` is the logarithm of how much the power limit lengthens the kernel."""
-
     ms: float
     compute_bound: bool
-    throttling: float
 
 
 @lru_cache(maxsize=65536)
@@ -35,10 +31,8 @@ def time_kernel(work: Work, target: Target, coefficients: Coefficients) -> Kerne
     totals = [0.0] * len(Resource)
     for resource, ms, own in kernel_terms(work, target):
         totals[resource] += ms * values[own]
-    fixed, math, power, memory, issue = totals
-    ms = combine(*totals)
-    throttling = log(ms / combine(fixed, math, 0, memory, issue)) if power > math else 0.0
-    return KernelTime(ms, work.is_product and max(math, power, issue) > memory, throttling)
+    _, math, power, memory, issue = totals
+    return KernelTime(combine(*totals), work.is_product and max(math, power, issue) > memory)
 
 
 def kernel_terms(work: Work, target: Target) -> list[Term]:
