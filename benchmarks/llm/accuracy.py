@@ -8,13 +8,12 @@ import argparse
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from llm.runs import Run, read_runs, trace_of
-from optracker import OpTrackerError, predict
+from llm.runs import Run, read_runs
+from optracker import OpTrackerError
 from scores import TITLES, Score, summary
 
 _SWITCHES = {"compile": False, "fp8": None, "checkpointing": "none"}  # each with its value for off
@@ -68,12 +67,11 @@ def predict_runs(runs: Sequence[Run], cache: Path, left_out: Counter[str]) -> It
     by_model = defaultdict(list)
     for run in runs:
         by_model[run.shape, run.style, tuple(run.facts.items())].append(run)
-    for (shape, style, facts), alike in by_model.items():
-        trace = trace_of(shape, style, cache)
-        trace = replace(trace, facts=replace(trace.facts, **dict(facts)))
+    for alike in by_model.values():
+        trace = alike[0].traced(cache)
         for run in alike:
             try:
-                prediction = predict(trace, run.device, **run.what_ifs)
+                prediction = run.predict(trace)
             except OpTrackerError as error:
                 left_out[f"refused: {error}"] += 1
                 continue

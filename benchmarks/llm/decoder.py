@@ -4,6 +4,7 @@ Only shapes and operators matter in a dry run. So where a source has a fused ker
 torch, an operator that moves the same bytes stands in for it.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
@@ -39,7 +40,11 @@ class Style(NamedTuple):
         norm, rotary: "fused" is one kernel. "fp32" converts to fp32 and back, and "plain" does not.
         loss: "fp32" or "bf16" logits, "fused", or the head and fp32 loss in "8 chunks", or the head
             and bf16 loss in "chunks of 128" tokens. "in place" is Megatron's, on fp32 logits.
-            A "shifted fp32" or "shifted bf16" loss copies the logits, and its loop keeps them.
+            A "shifted fp32" or "shifted bf16" loss copies the logits.
+        keeps_logits: Whether the loop holds a shifted loss's logits until the update.
+        metrics: How many metrics each compute the cross-entropy again after backward.
+        widens: Whether the norms return fp32. A 4-bit layer then does so too.
+        holds_inputs: Whether frozen layers keep their inputs, as in bitsandbytes before 0.43.2.
         masks: Whether samples are padded, so that attention gets a mask and no causal flag.
         merges: Whether q, k and v are one layer, and gate and up another.
         fuses_gate: Whether the merged gate's activation and product are one kernel.
@@ -60,6 +65,23 @@ class Style(NamedTuple):
     lora_targets: str = ""
     lora_dropout: float = 0.0
     masks: bool = False
+    keeps_logits: bool = False
+    metrics: int = 0
+    widens: bool = False
+    holds_inputs: bool = False
+
+
+class _Quantized(nn.Linear):
+    """Like bitsandbytes' layers, it computes in its weight's dtype and returns its input's."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.to(self.weight.dtype)).to(input.dtype)
+
+
+class _WideLayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight.float(), self.bias.float()
+        return functional.layer_norm(input.float(), self.normalized_shape, weight, bias)
 
 
 class _Adapted(nn.Module):
@@ -71,11 +93,12 @@ class _Adapted(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         dropped = functional.dropout(x, self.dropout) if self.dropout else x
-        return self.base(x) + self.lora_b(self.lora_a(dropped)) * 2
+        return self.base(x) + self.lora_b(self.lora_a(dropped.bfloat16())) * 2
 
 
 def _linear(name: str, inputs: int, outputs: int, shape: Shape, style: Style) -> nn.Module:
-    layer = nn.Linear(inputs, outputs, bias=shape.arch == "gpt" and name != "head")
+    kind = _Quantized if style.widens and name != "head" else nn.Linear
+    layer = kind(inputs, outputs, bias=shape.arch == "gpt" and name != "head")
     is_adapted = set(name.split()) & set(style.lora_targets.split())
     return _Adapted(layer, style) if is_adapted else layer
 
@@ -94,7 +117,8 @@ class _RMSNorm(nn.Module):
 
 def _norm(shape: Shape, style: Style, width: int = 0) -> nn.Module:
     if style.norm == "fused":
-        return nn.LayerNorm(width or shape.hidden, bias=shape.arch == "gpt")
+        kind = _WideLayerNorm if style.widens else nn.LayerNorm
+        return kind(width or shape.hidden, bias=shape.arch == "gpt")
     return _RMSNorm(width or shape.hidden)
 
 
@@ -145,6 +169,7 @@ class _Attention(nn.Module):
                 part.unsqueeze(3).expand(-1, -1, -1, groups, -1).flatten(2, 3) for part in (k, v)
             )
         length = self.style.document or x.shape[1]
+        q, k, v = (part.bfloat16() for part in (q, k, v))
         q, k, v = (part.view(-1, length, *part.shape[2:]).transpose(1, 2) for part in (q, k, v))
         mixed = functional.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape != k.shape
@@ -243,7 +268,7 @@ class _Experts(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
-        weights, chosen = self.router(tokens).softmax(-1).topk(self.top_k)
+        weights, chosen = self.router(tokens.bfloat16()).softmax(-1).topk(self.top_k)
         shares = (chosen.flatten().argsort() // self.top_k).chunk(len(self.experts))
         total = torch.zeros_like(tokens)
         for expert, rows in zip(self.experts.values(), shares, strict=True):
@@ -298,12 +323,19 @@ class _InPlaceCrossEntropy(torch.autograd.Function):
         return _FusedCrossEntropy.backward(context, gradient)
 
 
+def _under_autocast(logits: Tensor, targets: Tensor) -> Tensor:
+    """The cross-entropy of half-precision logits. Only its second operator is cast to fp32."""
+    return functional.nll_loss(logits.flatten(0, 1).log_softmax(-1).float(), targets.flatten())
+
+
 class _Loss(nn.Module):
-    def __init__(self, kind: str) -> None:
+    def __init__(self, style: Style) -> None:
         super().__init__()
-        self.kind = kind
+        self.style, self.kind = style, style.loss
 
     def forward(self, logits: Tensor, targets: Tensor) -> Any:
+        if self.style.widens and self.kind == "shifted bf16":
+            return _under_autocast(logits, targets)
         if self.kind == "fused":
             return _FusedCrossEntropy.apply(logits).mean()
         if self.kind == "in place":
@@ -324,7 +356,7 @@ class Decoder(pl.LightningModule):
         angles = None if is_gpt else torch.ones(shape.seq, 1, turned)
         self.register_buffer("angles", angles)
         self.blocks = nn.ModuleList(_Block(shape, style, n) for n in range(shape.layers))
-        self.norm, self.loss = _norm(shape, style), _Loss(style.loss)
+        self.norm, self.loss = _norm(shape, style), _Loss(style)
         self.head = _linear("head", shape.hidden, shape.vocab, shape, style)
         if shape.tied:
             self.head.weight = self.embedding.weight
@@ -332,23 +364,56 @@ class Decoder(pl.LightningModule):
             for name, weight in self.named_parameters():
                 weight.requires_grad_("lora_" in name)
         self.to(torch.bfloat16)
+        self.logits: Tensor | None = None
+        self.inputs: list[Tensor] = []
+        self.earlier_inputs: list[Tensor] = []
+        for name, layer in self.named_modules() if style.holds_inputs else ():
+            if isinstance(layer, nn.Linear) and "lora_" not in name:
+                layer.register_forward_pre_hook(self._hold)
+
+    def _hold(self, layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        """The last batch's loss keeps that batch's inputs too. A copy stands for each."""
+        if not self.inputs or self.inputs[-1] is not inputs[0]:
+            self.inputs.append(inputs[0])
+            self.earlier_inputs.append(inputs[0].detach().clone())
+
+    def _update_metrics(self, targets: Tensor, gradient: Tensor) -> None:
+        assert self.logits is not None
+        for _ in range(self.style.metrics):
+            _under_autocast(self.logits.detach(), targets)
+        self.logits = None
+
+    def on_before_backward(self, loss: Tensor) -> None:
+        self.earlier_inputs.clear()
+
+    def on_after_backward(self) -> None:
+        self.inputs.clear()
 
     def training_step(self, tokens: Tensor) -> Any:
         self.zero_grad()  # before forward, unlike Lightning
         x = self.embedding(tokens)
+        if self.style.metrics:  # as a part of backward, so that every batch of a step has them
+            x.register_hook(partial(self._update_metrics, tokens))
         if self.positions is not None:
             x = x + self.positions(torch.arange(tokens.shape[1]))
+        elif self.style.widens:  # as `prepare_model_for_kbit_training` leaves the embedding
+            x = x.float()
         mask = None
         if self.style.masks:
             mask = tokens[:, None, None].expand(-1, 1, tokens.shape[1], -1).to(x.dtype)
         for block in self.blocks:
             x = block(x, self.angles, mask)
-        x = self.norm(x)
+        x = self.norm(x).bfloat16()
         if self.style.loss.startswith("shifted"):
             logits = self.head(x)
-            self.logits = logits = logits.float() if "fp32" in self.style.loss else logits
-            return self.loss(logits[:, :-1].contiguous(), tokens[:, 1:])
+            wide = logits.float() if "fp32" in self.style.loss else logits
+            if self.style.keeps_logits:
+                self.logits = logits = wide
+            return self.loss(wide[:, :-1].contiguous(), tokens[:, 1:])
         length = {"8 chunks": tokens.shape[1] // 8, "chunks of 128": 128}.get(self.style.loss)
+        if length is None and self.style.metrics:
+            self.logits = self.head(x)
+            return self.loss(self.logits, tokens)
         if length is None:
             return self.loss(self.head(x), tokens)
         chunks = [self.head(chunk) for chunk in x.split(length, 1)]

@@ -13,19 +13,23 @@ from typing import Any, NamedTuple
 import torch
 
 from llm.decoder import Decoder, Shape, Style
-from optracker import Device, Trace, dry_run, get_device, load_trace
+from llm.triton_attention import reload_queries
+from optracker import Device, Prediction, Trace, dry_run, get_device, load_trace
 from optracker.devices.machines import link_ends
 from optracker.jobs import JobSpec
+from optracker.prediction.fix import Fix, Pass
+from optracker.prediction.predictor import predict_fixed
 
 _PARALLEL = "llm_parallel.csv.gz"
 _TRACED_BATCH = 2
+_TRACED_LENGTH = 2048  # of the models of LLM Foundry, each of which ran at many
 _TRANSFORMERS = Style(rotary="plain", repeats_kv=True)
 _MEGATRON = Style(norm="fused", rotary="fused", loss="fused", merges=True, fuses_gate=True)
 _STYLES = {
-    "llm_foundry": Style(norm="fused"),
+    "llm_foundry": Style(norm="fused", metrics=2),
     "torchtitan": Style(repeats_kv=True),
     "torchao": Style(repeats_kv=True),
-    "fms_acceleration": _TRANSFORMERS,
+    "fms_acceleration": _TRANSFORMERS._replace(loss="shifted fp32"),
     # The length of a packed sample is not stated. Alpaca's fit in two of flex attention's blocks.
     "torchtune": Style(clips=False, repeats_kv=True, document=256),
     "litgpt": Style(rotary="plain", clips=False, repeats_kv=True),
@@ -34,8 +38,10 @@ _STYLES = {
     "ml_engineering": Style(rotary="plain", clips=False),
     "simumax": _MEGATRON,
     "megatron_bridge": _MEGATRON,
-    "fsdp_qlora": _TRANSFORMERS._replace(loss="shifted fp32", clips=False),
-    "universal_llm_trainer": _TRANSFORMERS._replace(loss="shifted bf16", masks=True),
+    "fsdp_qlora": _TRANSFORMERS._replace(loss="shifted fp32", keeps_logits=True, clips=False),
+    "universal_llm_trainer": _TRANSFORMERS._replace(
+        loss="shifted bf16", keeps_logits=True, masks=True
+    ),
 }
 _NOT_MODELLED = {
     "activation": "offloaded activations",
@@ -106,17 +112,23 @@ class Run(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.record["arch"], *map(self.number, Shape._fields[1:]))
+        shape = Shape(self.record["arch"], *map(self.number, Shape._fields[1:]))
+        return shape._replace(seq=_TRACED_LENGTH) if self.source == "llm_foundry" else shape
 
     @property
     def style(self) -> Style:
         style = _STYLES[self.source]
         chunks = "chunks of 128" if self.source == "litgpt" else "8 chunks"
         is_fused = "fused_rmsnorm" in self.options or self.record["arch"] == "gpt"
+        if is_santacoder := self.record["model"] == "santacoder":  # whose class has its own loss
+            style = style._replace(loss="shifted bf16")
         return style._replace(
             norm="fused" if is_fused else style.norm,
             loss=self.options.get("loss", style.loss).replace("chunked", chunks),
-            dropout=0.1 if self.record["model"] == "santacoder" else 0.0,
+            dropout=0.1 if is_santacoder else 0.0,
+            # Autocast runs a LayerNorm in fp32.
+            widens="fp32_norms" in self.options or (is_santacoder and "autocast" in self.options),
+            holds_inputs=self.source == "litgpt" and bool(self.record["quant"]),
             fuses_gate=style.fuses_gate or "deepep" in self.options,
             lora_rank=self.number("lora_rank"),
             lora_targets=self.record["lora_targets"],
@@ -151,6 +163,7 @@ class Run(NamedTuple):
             "torch_version": self._torch_version,
             "attention": "flash" if record["attention"].startswith("fl") else None,
             "batch_size": self.number("micro_batch"),
+            "sequence_length": None if self.shape.seq == self.number("seq") else self.number("seq"),
             "accumulation": self.number("accumulation") // self.flushes,
             "checkpointing": "full" if every_second_block else record["checkpointing"] or "none",
             "compile": "reduce-overhead" if graphs else self.number("compile") == 1,
@@ -172,8 +185,10 @@ class Run(NamedTuple):
         stated = self.record["torch"]
         if stated.startswith("nightly"):
             return _NIGHTLIES[stated.split()[1][:7]]
+        if self.source == "nanotron":
+            return "2.5"  # the latest when its runs were made
         version = ".".join(stated.split(".")[:2])
-        return "2.1" if version == "1.13" else version or None  # it brought 2.1's flash kernel
+        return "2.0" if version == "1.13" else version or None  # the first with a flash kernel
 
     @property
     def job(self) -> JobSpec:
@@ -192,7 +207,9 @@ class Run(NamedTuple):
         elif self.record["precision"] == "bf16-mixed":
             job |= JobSpec(gather_dtype="bfloat16", reduce_dtype=_DTYPES[options["reduce"]])
         if self.source in _RENTED:
-            job |= JobSpec(framework="torch", fsdp_version=1, sharded_modules=blocks)
+            job |= JobSpec(framework="torch")
+        if self.source in _RENTED or "fsdp1" in options:
+            job |= JobSpec(fsdp_version=1, sharded_modules=blocks)
         if "cpu_offload" in options:  # as torchtune's config of that run has it
             job |= JobSpec(sharded_modules=(*blocks, "embedding", "head"))
         if self.record["fp8"] and (framework or "te_delayed_scaling" in options):
@@ -208,6 +225,19 @@ class Run(NamedTuple):
     def facts(self) -> dict[str, Any]:
         return self.job.facts(is_dry=True)
 
+    def traced(self, cache: Path) -> Trace:
+        """Its model's dry run, with its job's facts. Under FSDP1, each adapter is a unit."""
+        trace, facts = trace_of(self.shape, self.style, cache), self.facts
+        if facts.get("fsdp_version") == 1:
+            adapters = (each.module for each in trace.parameters if "lora_" in each.module)
+            facts["sharded_modules"] += tuple(adapters)
+        return replace(trace, facts=replace(trace.facts, **facts))
+
+    def predict(self, trace: Trace) -> Prediction:
+        is_triton = self.record["attention"] == "flash-triton"
+        fix = Fix(passes=(Pass(reload_queries, after="attention"),) if is_triton else ())
+        return predict_fixed(trace, self.device, fix, True, self.what_ifs)
+
 
 def read_runs(measurements: Path) -> list[Run]:
     folder = measurements / "recipes"
@@ -220,7 +250,8 @@ def read_runs(measurements: Path) -> list[Run]:
 
 def trace_of(shape: Shape, style: Style, cache: Path) -> Trace:
     """One dry run in bf16 stands for every batch size and what-if."""
-    digest = hashlib.sha256(repr((shape, style)).encode()).hexdigest()[:8]
+    chosen = sorted(style._asdict().items() - Style()._asdict().items())
+    digest = hashlib.sha256(repr((shape, chosen)).encode()).hexdigest()[:8]
     path = cache / f"llm-{shape.hidden}x{shape.layers}-{shape.seq}-{digest}.json.gz"
     if path.exists():
         return load_trace(path)

@@ -147,7 +147,7 @@ class Comparison:
         old, new = self.before.prediction, self.after.prediction
         if old is None or new is None or old.memory is None:
             return False
-        return (new.peak_overflows, new.fills_up) > (old.peak_overflows, old.fills_up)
+        return _lack(new) > _lack(old)
 
     @cached_property
     def _moved(self) -> dict[str, str]:
@@ -303,3 +303,8 @@ def _compare(before: Side, after: Side) -> Comparison:
 
 def _size(change: OperationChange | ModuleChange | LineChange) -> float:
     return -abs(change.change_ms)
+
+
+def _lack(step: Prediction) -> tuple[bool, bool, bool]:
+    """It sorts from enough memory, over growth and a peak near the limit, to one far above it."""
+    return step.peak_overflows and not step.near_limit, step.peak_overflows, step.fills_up

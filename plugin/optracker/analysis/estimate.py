@@ -182,10 +182,16 @@ class Estimate:
         time = f"{units.duration(hours)} ({units.duration_span(low, high)})"
         return time if run.cost_usd is None else f"{time} for {units.dollars(run.cost_usd)}"
 
+    @property
+    def fit_remark(self) -> str:
+        """What follows its time and cost, unless it is sure to fit."""
+        if self.prediction.near_limit:
+            return ", may not fit"
+        return {True: "", False: ", does not fit", None: ", fit unknown"}[self.prediction.fits]
+
     def __repr__(self) -> str:
         steps = units.counted(self.with_length().steps or 0, "step")
-        fit = ", does not fit" if self.prediction.fits is False else ""
-        precision = self.prediction.options.precision
+        precision, fit = self.prediction.options.precision, self.fit_remark
         return f"Estimate({self.name}, {precision}: {steps} in {self.time_and_cost()}{fit})"
 
 

@@ -1,7 +1,7 @@
 """What the user wants of a run, and which estimate meets it best."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -44,6 +44,9 @@ class Goal:
         """Why this estimate cannot be recommended, in a few words."""
         if estimate.prediction.overflows:
             return "does not fit" if estimate.prediction.fits is False else "may not fit"
+        return self._missed_limit(estimate)
+
+    def _missed_limit(self, estimate: Estimate) -> str | None:
         if estimate.hours is None:
             return None
         if self.deadline_hours is not None and estimate.hours > self.deadline_hours:
@@ -55,11 +58,16 @@ class Goal:
         return "over budget" if estimate.cost_usd > self.budget_usd else None
 
     def ranked(self, estimates: Iterable[E]) -> list[E]:
-        """Best first. Those that miss a limit follow, then those that do not fit."""
+        """Best first. Those that miss a limit follow, then those that may not or do not fit."""
         (_, measure), _ = _RANKINGS[self.rank_by]
         return sorted(
             estimates,
-            key=lambda e: (e.prediction.overflows, self.objection(e) is not None, measure(e)),
+            key=lambda e: (
+                e.prediction.overflows,
+                e.prediction.fits is False,
+                self.objection(e) is not None,
+                measure(e),
+            ),
         )
 
     def shortlist(self, estimates: Iterable[E]) -> list[E]:
@@ -103,11 +111,22 @@ class Goal:
         picks = self.picks(estimates)
         if not picks:
             return self._nearest(estimates, names_cause=False)  # the verdict has
-        return " ".join(
+        sentences = [
             f"{title}{self._scope(pick) if position == 0 else ''}: {_described(pick, estimates)}. "
             f"{self.ties(title, pick, estimates)}".rstrip()
             for position, (title, pick) in enumerate(picks)
-        )
+        ]
+        return " ".join([*sentences, *self._worth_trying(picks[0][1], estimates)])
+
+    def _worth_trying(self, best: Estimate, estimates: Sequence[Estimate]) -> Iterator[str]:
+        """Name the best of those that would beat the pick, if only they were sure to fit."""
+        (_, measure), _ = _RANKINGS[self.rank_by]
+        close = [e for e in estimates if e.prediction.near_limit and not self._missed_limit(e)]
+        if close and measure(rival := min(close, key=measure))[0] < measure(best)[0] * (
+            1 - NOTABLE
+        ):
+            gain = "Cheaper" if self.rank_by == "cost" else "Faster"
+            yield f"{gain}, but may not fit: {_named(rival, estimates)}, {rival.time_and_cost()}."
 
     def plan_recommendation(self, rows: Sequence[Estimate]) -> str:
         """Name the shortlist's first and last row, and any that ranks above the first."""
@@ -127,7 +146,7 @@ class Goal:
             sentences.append(
                 f"{'Faster' if by_cost else 'Cheaper'}: {_described(listed[-1], rows)}."
             )
-        return " ".join(sentences)
+        return " ".join([*sentences, *self._worth_trying(best, rows)])
 
     def _scope(self, estimate: Estimate) -> str:
         if estimate.steps is None:
@@ -163,6 +182,8 @@ class Goal:
             nearest = min(estimates, key=_memory_overshoot)
             step = nearest.prediction
             where = f"{_named(nearest, estimates)}, where it needs {memory_need(step)}"
+            if step.near_limit:
+                return f"The step is not sure to fit on any of these. Nearest: {where}."
             if step.fits is None:
                 doubts = units.listed(step.fit_doubts)
                 return f"Without {doubts}, the step fits on none of these. Nearest: {where}."
@@ -216,10 +237,10 @@ def _share_of_run_that_fits(estimate: Estimate) -> float:
     return (estimate.prediction.out_of_memory_step or 0) / (estimate.steps or 1)
 
 
-def _memory_overshoot(estimate: Estimate) -> float:
+def _memory_overshoot(estimate: Estimate) -> tuple[bool, float]:
     step = estimate.prediction
     of_host = step.host_memory_bytes / (step.device.host_memory_gib or math.inf)
-    return max((step.peak_memory_bytes or 0) / step.device.memory_gib, of_host)
+    return not step.near_limit, max((step.peak_memory_bytes or 0) / step.device.memory_gib, of_host)
 
 
 def _named(pick: Estimate, among: Sequence[Estimate]) -> str:
@@ -233,5 +254,4 @@ def _named(pick: Estimate, among: Sequence[Estimate]) -> str:
 
 
 def _described(pick: Estimate, among: Sequence[Estimate]) -> str:
-    doubt = ", fit unknown" if pick.prediction.fits is None else ""
-    return f"{_named(pick, among)}, {pick.time_and_cost()}{doubt}"
+    return f"{_named(pick, among)}, {pick.time_and_cost()}{pick.fit_remark}"

@@ -11,10 +11,10 @@ _GUESSES = 8  # after these the search halves, so that it ends whatever memory d
 
 
 def largest_batch(predict_at: Callable[[int], Prediction], start: int = 1) -> int:
-    """A batch size that fits while the next does not. It is 0 if none fits.
+    """A batch size that fits while the next may not. It is 0 if none is sure to.
 
     Memory is nearly linear in the batch, so each guess is where the line through the last two
-    peaks meets the GPU's memory.
+    peaks meets the highest safe one.
     """
     fitting, too_large = 0, MAX_BATCH_SIZE + 1
     peaks: list[tuple[int, int]] = []
@@ -32,7 +32,7 @@ def largest_batch(predict_at: Callable[[int], Prediction], start: int = 1) -> in
         if len(peaks) == 1:
             size = 2 * size if fitting else 1  # every GPU asks for these two graphs
         elif len(peaks) < _GUESSES:
-            size = _crossing(peaks[-2], peaks[-1], prediction.device.memory_gib * 2**30)
+            size = _crossing(peaks[-2], peaks[-1], prediction.safe_peak_bytes)
         else:
             size = min((fitting + too_large) // 2, _MAX_GROWTH * max(fitting, 1))
     return fitting

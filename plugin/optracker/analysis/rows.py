@@ -72,6 +72,8 @@ class Row(Estimate):
                 found.append(f"{mixed} runs on {units.counted(options.ranks, 'rank')}, not {ranks}")
         if self.prediction.tight and self.prediction.fits:
             found.append("memory is tight")
+        if self.prediction.near_limit:
+            found.append("it may not fit")
         if self.prediction.host_memory_bytes and not self.prediction.device.host_memory_gib:
             found.append(f"it needs {host_need(self.prediction)}")
         if options.gpus % options.nodes:

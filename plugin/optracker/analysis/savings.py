@@ -53,7 +53,7 @@ def against_baseline(plan: Plan) -> str:
     if step.overflows:
         doubt = "does" if step.fits is False else "may"
         return f"{job} {doubt} not fit: it needs {memory_need(step)}."
-    sentence = f"{job} takes {own.time_and_cost()}{', fit unknown' if step.fits is None else ''}."
+    sentence = f"{job} takes {own.time_and_cost()}{own.fit_remark}."
     if best is None:
         return sentence
     old, new = own.with_length(), best.with_length()

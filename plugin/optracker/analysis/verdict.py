@@ -53,6 +53,12 @@ def verdict(
         need = memory_need(step)
         finding = f"On {name} the step does not fit (it needs {need}) and would be {bound}."
         return f"{finding} {_way_to_fit(trace, step, what_if, rivals, keeps_batch)}".rstrip()
+    if step.near_limit and step.gpu_overflows:
+        finding = f"On {name} the step is {bound}, and may not fit: it needs {memory_need(step)}."
+        return f"{finding} {_way_to_fit(trace, step, what_if, rivals, keeps_batch)}".rstrip()
+    if step.near_limit:
+        growth = f"the GPU is nearly full at its end, since {step.leaks[0].cause}"
+        return f"On {name} the step is {bound}, and the run may not fit: {growth}."
     if step.fits is None and step.memory is not None:
         doubt = f"it needs {memory_need(step)} without {units.listed(step.fit_doubts)}"
         bound += f", and its fit is unknown ({doubt})"
@@ -77,7 +83,9 @@ def memory_need(step: Prediction) -> str:
     need = f"{units.gib(step.peak_memory_bytes or 0)} of {step.device.memory_gib:.1f} GiB"
     if step.host_overflows:
         return f"{need}, and {host_need(step)}" if step.gpu_overflows else host_need(step)
-    return f"{need} at first and is {filling(step)}" if step.fills_up else need
+    if step.fills_up:
+        return f"{need} at first and is {filling(step)}"
+    return f"about {need}, which is too close to call" if step.near_limit else need
 
 
 def filling(step: Prediction) -> str:

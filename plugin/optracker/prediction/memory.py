@@ -10,6 +10,12 @@ from optracker.trace import Operation, dtype_bytes
 NOT_SPLIT = "not split"
 """The role of the bytes of which a profile tells only the total."""
 
+CACHE = "cache"
+"""The role of the allocator's free blocks, and the `stream` of a value that stands for some."""
+
+MEMORY_ERROR = 0.05
+"""The share by which a real peak may differ from the predicted one, as docs/memory.md checks."""
+
 
 class HeldTensor(NamedTuple):
     """`count` equal tensors, of `size_bytes` each.
@@ -88,6 +94,7 @@ class Memory(_Parts):
             although the gradients and the optimizer's state are in it too.
         in_validation: Whether the peak is that of a validation batch.
         rank: Under pipeline parallelism, the fullest one. The first has the first stage.
+        has_run: Whether the traced job ran on this kind of GPU, as it is predicted.
     """
 
     allocated_bytes: int
@@ -96,6 +103,7 @@ class Memory(_Parts):
     not_split_bytes: int = 0
     in_validation: bool = False
     rank: int = 0
+    has_run: bool = False
     # Searches ask only for the totals, so the tensors are listed on demand.
     list_holders: Callable[[], list[Holder]]
     list_moments: Callable[[], list[Moment]]
@@ -104,6 +112,11 @@ class Memory(_Parts):
     @property
     def peak_bytes(self) -> int:
         return sum(self)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The allocator's free blocks. It returns what it can of them before it fails."""
+        return self.reserved_bytes - self.allocated_bytes
 
     @property
     def parts(self) -> dict[str, int | None]:
@@ -115,7 +128,7 @@ class Memory(_Parts):
     def holders(self) -> list[Holder]:
         """What is alive at the peak, the largest first. They add up to `peak_bytes`."""
         known = [*self.list_holders(), *self.steady]
-        known.append(Holder(self.peak_bytes - sum(each.size_bytes for each in known), "cache"))
+        known.append(Holder(self.peak_bytes - sum(each.size_bytes for each in known), CACHE))
         return sorted((h for h in known if h.size_bytes), key=lambda each: -each.size_bytes)
 
     @cached_property
@@ -126,7 +139,7 @@ class Memory(_Parts):
     @cached_property
     def course(self) -> list[Moment]:
         """At most 200 moments of the step, in order. It is empty if the trace has no storages."""
-        others = [*self.steady, *(each for each in self.holders if each.role == "cache")]
+        others = [*self.steady, *(each for each in self.holders if each.role == CACHE)]
         rest = [(each.role, each.size_bytes) for each in others]
         return [
             each._replace(role_bytes=_summed([*each.role_bytes.items(), *rest]))
@@ -137,11 +150,22 @@ class Memory(_Parts):
         """With tensors that earlier steps have left, which count among the other bytes."""
         kept = tuple(kept)
         held_bytes = sum(each.size_bytes for each in kept)
-        memory = Memory(*self[:-1], self.other_bytes + held_bytes)
-        vars(memory).update({k: v for k, v in vars(self).items() if k not in _LISTED})
+        memory = self._reserving(held_bytes)
         memory.allocated_bytes += held_bytes
-        memory.reserved_bytes += held_bytes
         memory.steady += kept
+        return memory
+
+    def after_run_in(self, capacity_bytes: float) -> "Memory":
+        """For a job that has run in that much memory, so that its cache took no more."""
+        excess_bytes = max(self.peak_bytes - int(capacity_bytes), 0)
+        memory = self._reserving(-min(excess_bytes, self.cache_bytes))
+        memory.has_run = True
+        return memory
+
+    def _reserving(self, more_bytes: int) -> "Memory":
+        memory = Memory(*self[:-1], self.other_bytes + more_bytes)
+        vars(memory).update({k: v for k, v in vars(self).items() if k not in _LISTED})
+        memory.reserved_bytes += more_bytes
         return memory
 
     def __repr__(self) -> str:

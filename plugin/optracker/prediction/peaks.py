@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from optracker.devices import Device
+from optracker.devices import Device, find_device
 from optracker.prediction.anchor.scaling import changes_nothing
 from optracker.prediction.growth import Kept
 from optracker.prediction.libraries import libraries_of
@@ -29,6 +29,22 @@ class Peaks:
     _fullest: dict[int, Memory] = field(default_factory=dict)
 
     def memory(self) -> Memory | None:
+        memory = self._highest()
+        return memory.after_run_in(self.gpu.memory_gib * 2**30) if memory and self._ran else memory
+
+    @property
+    def _ran(self) -> bool:
+        """Whether the trace is of this very job, on this kind of GPU."""
+        facts, options = self.trace.facts, self.options
+        own = find_device(facts.gpu) if facts.gpu and self.trace.ran_on_gpu else None
+        if own is None or own.name != self.gpu.catalogue_name:
+            return False
+        is_alike = options.gpus == (facts.world_size or 1)
+        is_alike &= options.gpus == 1 or options.strategy == facts.strategy
+        has_room = own.memory_gib <= self.gpu.memory_gib
+        return is_alike and has_room and changes_nothing(self.trace, options)
+
+    def _highest(self) -> Memory | None:
         facts, steps, validation = self.trace.facts, self.steps, self.time_validation()
         has_dataflow = all(step.graph.has_dataflow for step in (*steps, *validation))
         if has_dataflow and facts.graphed_reserved_bytes is None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from optracker.devices import Device
 from optracker.prediction.growth import Kept, full_at
-from optracker.prediction.memory import Memory
+from optracker.prediction.memory import MEMORY_ERROR, Memory
 from optracker.prediction.operations import PredictedOperation
 from optracker.prediction.options import Options
 from optracker.prediction.run_length import Batching, RunLength
@@ -19,6 +19,7 @@ BoundBy = Literal["data", "host", "bandwidth", "compute", "communication", "offl
 Obstacle = Literal["data", "host_work", "syncs", "host", "communication"]
 
 _LONGEST_RUN_STEPS = 1_000_000  # that a run of unknown length is feared to have
+_ERROR_DOUBT = "the error of the predicted memory"
 
 
 def sure_host_bytes(device: Device, gpus_per_node: int) -> float:
@@ -137,10 +138,40 @@ class Prediction:
         """The step, from 0, at which what builds up has filled the GPU, however long the run is."""
         return self._full_at(self._filling)
 
-    def _full_at(self, kept: list[Kept]) -> int | None:
+    def _full_at(self, kept: list[Kept], limit_bytes: float | None = None) -> int | None:
         if self._step_memory is None:
             return None
-        return full_at(self.device.memory_gib * 2**30 - self._step_memory.peak_bytes, kept)
+        limit_bytes = limit_bytes or self.device.memory_gib * 2**30
+        return full_at(limit_bytes - self._step_memory.peak_bytes, kept)
+
+    @property
+    def safe_peak_bytes(self) -> float:
+        """The highest peak that fits even if the real one is higher by the memory's error."""
+        capacity_bytes, memory = self.device.memory_gib * 2**30, self._step_memory
+        proven_bytes = memory.peak_bytes if memory and memory.has_run else 0
+        return max(capacity_bytes / (1 + MEMORY_ERROR), proven_bytes)
+
+    @property
+    def _possible_peak_bytes(self) -> float:
+        """The highest peak that may fit, since the allocator frees its cache before it fails."""
+        memory, has_graphs = self._step_memory, self.options.compile == "reduce-overhead"
+        freed_bytes = memory.cache_bytes if memory and not has_graphs else 0  # Their pool stays.
+        capacity_bytes = self.device.memory_gib * 2**30
+        return max(capacity_bytes / (1 - MEMORY_ERROR) + freed_bytes, self.safe_peak_bytes)
+
+    def _passes(self, limit_bytes: float) -> bool:
+        """Whether the peak is above that limit, or grows above it before the run ends."""
+        if (self.peak_memory_bytes or 0) > limit_bytes:
+            return True
+        return bool(self.leaks) and self._comes_in_run(self._full_at(self._filling, limit_bytes))
+
+    @property
+    def near_limit(self) -> bool:
+        """Whether the memory is too close to the GPU's, on either side, to tell if it fits."""
+        is_close = self._passes(self.safe_peak_bytes) and not self._passes(
+            self._possible_peak_bytes
+        )
+        return is_close and not self.host_overflows
 
     def _comes_in_run(self, step: int | None) -> bool:
         return step is not None and step < (self.run_steps or _LONGEST_RUN_STEPS)
@@ -155,28 +186,31 @@ class Prediction:
 
     @property
     def peak_overflows(self) -> bool:
-        """Whether the peak exceeds the GPU's memory, or the host's. Searches go by this."""
+        """Whether the peak may exceed the GPU's memory, or the host's. Searches go by this."""
         return self.gpu_overflows or self.host_overflows
 
     @property
     def gpu_overflows(self) -> bool:
-        return (self.peak_memory_bytes or 0) > self.device.memory_gib * 2**30
+        return (self.peak_memory_bytes or 0) > self.safe_peak_bytes
 
     @property
     def fills_up(self) -> bool:
-        """Whether the peak fits, and growth may fill the GPU before the run ends."""
+        """Whether the peak has room, and growth may fill the GPU before the run ends."""
         is_filled = bool(self.leaks) and self._comes_in_run(self.out_of_memory_step)
-        return is_filled and not self.peak_overflows
+        has_room = (self.peak_memory_bytes or 0) <= self.device.memory_gib * 2**30
+        return is_filled and has_room and not self.host_overflows
 
     @property
     def overflows(self) -> bool:
-        """Whether the modelled memory runs out, at the peak or later in a run of known length."""
+        """Whether the memory may run out, at the peak or later in a run of known length."""
         return self.peak_overflows or (self.fills_up and self.run_steps is not None)
 
     @property
     def fit_doubts(self) -> tuple[str, ...]:
         """What is unmodelled or unknown, and may overturn what the modelled memory says."""
         doubts = self.may_need_less if self.overflows else self.may_need_more
+        if self.near_limit:
+            doubts = (*dict.fromkeys(self.may_need_less + self.may_need_more), _ERROR_DOUBT)
         room_bytes = sure_host_bytes(self.device, self.options.gpus_per_node)
         if self.host_memory_bytes > room_bytes and not self.overflows:
             doubts = (*doubts, "the host's memory")
@@ -189,7 +223,7 @@ class Prediction:
 
     @property
     def fits(self) -> bool | None:
-        """None if the memory is unknown, or if something unmodelled may change the answer."""
+        """None if the memory is unknown or near the limit, or if something unmodelled matters."""
         return None if self.memory is None or self.fit_doubts else not self.overflows
 
     @property
@@ -205,7 +239,8 @@ class Prediction:
         memory = "unknown"
         if self.peak_memory_bytes is not None:
             verdict = "tight" if self.tight else "fits" if self.fits else "DOES NOT FIT"
-            verdict = "fit unknown" if self.fits is None else verdict
+            if self.fits is None:
+                verdict = "may not fit" if self.near_limit else "fit unknown"
             peak_gib = self.peak_memory_bytes / 2**30
             memory = f"{peak_gib:.1f} of {self.device.memory_gib:.1f} GiB, {verdict}"
             if self.fills_up:

@@ -92,7 +92,7 @@ def _figures(side: Side) -> dict[str, str]:
         "bound by": step.bound_by,
         "precision": step.options.precision,
         "memory GiB": units.UNKNOWN if peak_bytes is None else units.gib(peak_bytes),
-        "fits": fit(step.fits, step.tight),
+        "fits": fit(step.fits, step.tight, step.near_limit),
     }
 
 
@@ -155,5 +155,7 @@ def _memory(comparison: Comparison) -> Iterator[str]:
         verb = "no longer fits" if new.fits is False else "may no longer fit"
         full = f": it is full near step {new.out_of_memory_step:,}" if new.fills_up else ""
         yield f"B {verb} the GPU{full}."
+    elif new.near_limit and not old.near_limit:
+        yield "B may not fit: its memory is too close to the GPU's to call."
     elif new.fits != old.fits:
         yield {True: "B fits.", False: "B does not fit.", None: "B's fit is unknown."}[new.fits]

@@ -36,7 +36,7 @@ def comparison_json(comparison: Comparison, regressions: Sequence[str]) -> str:
 
 
 def _side(side: Side) -> dict[str, Any]:
-    figures = ("low_ms", "high_ms", "device_time_ms", "peak_memory_bytes", "fits")
+    figures = ("low_ms", "high_ms", "device_time_ms", "peak_memory_bytes", "fits", "near_limit")
     memory = side.prediction and side.prediction.memory
     return {
         "run_time_ms": side.step_ms,

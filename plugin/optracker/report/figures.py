@@ -55,6 +55,7 @@ FIGURES = {
     "host_memory_bytes": Figure(_of_step("host_memory_bytes"), "host_memory_gib", units.GIB),
     "fits": Figure(_of_step("fits"), "fits"),
     "tight": Figure(_of_step("tight"), "tight"),
+    "near_limit": Figure(_of_step("near_limit"), "near_limit"),
     "allocated_bytes": Figure(_of_memory("allocated_bytes"), "allocated_gib", units.GIB),
     "reserved_bytes": Figure(_of_memory("reserved_bytes"), "reserved_gib", units.GIB),
     "growth_bytes": Figure(_of_memory("growth_bytes")),
@@ -77,6 +78,8 @@ def figures_of(estimate: Estimate) -> dict[str, Any]:
 def as_metrics(figures: Mapping[str, Any]) -> dict[str, float]:
     """A figure that is unknown has no metric. Whether a fit is tight is unknown with the fit."""
     unknown = {"tight"} if figures["fits"] is None else set()
+    if figures["peak_memory_bytes"] is None:
+        unknown.add("near_limit")
     return {
         figure.metric: figures[key] / figure.unit
         for key, figure in FIGURES.items()
@@ -103,8 +106,9 @@ def step_range(low_ms: float, high_ms: float) -> str:
     return units.span(low_ms, high_ms).replace(",", "")
 
 
-def fit(fits: bool | None, tight: bool = False) -> str:
-    return {True: "tight" if tight else "yes", False: "NO", None: units.UNKNOWN}[fits]
+def fit(fits: bool | None, tight: bool = False, near_limit: bool = False) -> str:
+    unsure = "maybe" if near_limit else units.UNKNOWN
+    return {True: "tight" if tight else "yes", False: "NO", None: unsure}[fits]
 
 
 # By their headings.
@@ -115,7 +119,10 @@ COLUMNS = {
     "fed ms": TableColumn(_shown("fed_step_ms", units.figure)),
     "bound by": TableColumn(_shown("bound_by", str), is_left=True),
     "GiB": TableColumn(_shown("peak_memory_bytes", units.gib)),
-    "fits": TableColumn(lambda figures: fit(figures["fits"], figures["tight"]), is_left=True),
+    "fits": TableColumn(
+        lambda figures: fit(figures["fits"], figures["tight"], figures.get("near_limit", False)),
+        is_left=True,
+    ),
     "samples/s": TableColumn(_shown("samples_per_s", units.figure)),
     "MFU": TableColumn(_shown("mfu", units.percent)),
     "run": TableColumn(_shown("hours", units.duration)),

@@ -86,17 +86,19 @@ def _cards(assessment: Assessment, planned: Row | None) -> list[_Card]:
         detail = f"{planned.time_and_cost()}, with {recipe}."
         cards.append(_Card("Recommended by the plan", planned.name, detail, "best"))
     if not picks:
-        cards.append(_Card("As it is, no GPU will do", "", assessment.recommendation, "alarm"))
+        is_close = any(each.prediction.near_limit for each in assessment.estimates)
+        verb = "is sure to" if is_close else "will"
+        cards.append(_Card(f"As it is, no GPU {verb} do", "", assessment.recommendation, "alarm"))
     for title, pick in picks:
         steps = units.counted(pick.with_length().steps or 0, "step")
-        doubt = "; fit unknown" if pick.prediction.fits is None else ""
-        detail = f"{steps} in {pick.time_and_cost()}{doubt}."
+        detail = f"{steps} in {pick.time_and_cost()}{pick.fit_remark.replace(',', ';')}."
         ties = assessment.goal.ties(title, pick, assessment.estimates)
         cards.append(_Card(f"{title}, as the job is", pick.name, f"{detail} {ties}"))
     cells = wording.gpu_cells(assessment.headline)
     unfit = assessment.headline.prediction.fits is False
     detail = f"On {cells['GPU']}; 80% range {cells['80% range']} ms"
-    detail += "; does not fit" if unfit else ""
+    if unfit or assessment.headline.prediction.near_limit:
+        detail += assessment.headline.fit_remark.replace(",", ";")
     kind = "alarm" if unfit else ""
     cards.append(_Card("Predicted step, as the job is", f"{cells['step ms']} ms", detail, kind))
     trace = assessment.trace

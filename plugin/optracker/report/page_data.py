@@ -80,6 +80,7 @@ def _gpu(estimate: Estimate) -> dict[str, Any]:
         "name": _name(estimate.name),
         "fits": step.fits,
         "tight": step.tight,
+        "nearLimit": step.near_limit,
         "fullAtStep": step.out_of_memory_step if step.fills_up else None,
         "remarks": list(_remarks(estimate)),
         "stepMs": ends_ms,

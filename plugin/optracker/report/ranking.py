@@ -151,6 +151,8 @@ def _cells(row: Row, batches: bool) -> dict[str, str]:
     capacity = f"{step.device.memory_gib:.0f}"
     instances = prices.machines(row)
     doubt = " fit unknown" if step.fits is None else ""
+    if step.near_limit:
+        doubt = "" if step.overflows else " may not fit"  # An overflow's heading says so.
     doubt = doubt or (" at first" if step.fills_up else "")
     doubt = " host full" if step.host_overflows else doubt
     return {

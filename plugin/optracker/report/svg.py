@@ -74,7 +74,7 @@ def _row(estimate: Estimate, y: int) -> list[str]:
     if step.fits is False:
         figures, colour, mark = f"{figures}, does not fit", _ALARM, _ALARM
     elif step.fit_doubts:
-        figures += ", fit unknown"
+        figures += estimate.fit_remark
     elif estimate.cost_usd is not None:
         figures += f", {cells['cost']}"
     return [

@@ -84,7 +84,7 @@ def _prediction_row(estimate: Estimate) -> tuple[str, ...]:
     return (
         _text(estimate.name),
         _brief(step.run_time_ms),
-        fit(step.fits).lower(),
+        fit(step.fits, near_limit=step.near_limit).lower(),
         *map(_brief, (step.low_ms, step.high_ms, estimate.cost_usd)),
     )
 

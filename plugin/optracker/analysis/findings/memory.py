@@ -173,6 +173,5 @@ def large_batch(job: Job) -> Iterator[Lead]:
     at = bisect_left(splits, True, key=lambda split: not job.step_with(**split).gpu_overflows)
     if at < len(splits) and can_run(job, **(split := splits[at])):
         cure = "Use batches of {batch_size}, and accumulate the gradients of {accumulation}."
-        yield Lead(
-            "batch_size", f"A batch of {size} does not fit.", cure.format(**split), Fix(split)
-        )
+        cause = f"A batch of {size} {'may' if job.step.near_limit else 'does'} not fit."
+        yield Lead("batch_size", cause, cure.format(**split), Fix(split))

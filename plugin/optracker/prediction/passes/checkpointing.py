@@ -47,7 +47,7 @@ class Checkpointing(Feature):
     def apply(self, step: Rewrite) -> None:
         is_selective = step.options.checkpointing == "selective"
         if step.trains and step.changes(self.name) and step.options.checkpointing != "none":
-            step.apply(checkpoint, is_selective)
+            step.apply(checkpoint, is_selective, step.options.has_torch(2, 1))
         if "rerun" in step.graph.stages and not step.options.compile:
             step.apply(with_hooks, "intercepted" if is_selective else "hooked")
 
@@ -67,7 +67,8 @@ def without_reruns(graph: Graph, everywhere: bool) -> Graph:
     return replace(graph, nodes=[n for n in graph.nodes if n.stage != "rerun" or not is_dropped(n)])
 
 
-def checkpoint(graph: Graph, selective: bool) -> Graph:
+def checkpoint(graph: Graph, selective: bool, stops_early: bool = True) -> Graph:
+    """Since torch 2.1, a rerun `stops_early`: once it has all that backward needs."""
     draft, nodes = Draft(graph), graph.nodes
     backward: dict[int | None, list[int]] = {}
     last_use: dict[int, int] = {}
@@ -88,11 +89,10 @@ def checkpoint(graph: Graph, selective: bool) -> Graph:
             for at in backward.get(forward_id, ())
         )
         saved = {value for at in own for value in nodes[at].reads + nodes[at].holds}
-        # Like torch, it stops once it has all that backward needs.
         needed = [
             at for at, node in enumerate(block) if not saved.isdisjoint(node.writes + node.updates)
         ]
-        rerun = block[: needed[-1] + 1] if needed else []
+        rerun = block[: needed[-1] + 1 if stops_early else None] if needed else []
         if selective:
             rerun = _not_kept(rerun)
         made = (value for node in rerun for value in node.writes)

@@ -9,7 +9,7 @@ from optracker.devices import Device
 from optracker.devices.builtin import traits_of
 from optracker.prediction.graph import HOST, UNKNOWN, Graph, Value
 from optracker.prediction.graph.unfold import stretches
-from optracker.prediction.memory import NOT_SPLIT, Holder, Memory, Moment
+from optracker.prediction.memory import CACHE, NOT_SPLIT, Holder, Memory, Moment
 from optracker.prediction.simulate.holders import Alive, holders_of, role_of
 from optracker.trace.caching import computed_once
 
@@ -102,9 +102,10 @@ def peak_of(graph: Graph, lives: list[Life]) -> Peak:
     for life, alive_bytes in zip(lives, bytes_alive(graph, lives, *moment), strict=True):
         parts[_PARTS[life[0].role]] += alive_bytes
 
-    if len(streams := {value.stream for value in graph.values} - {HOST}) > 1:
+    if len(streams := {value.stream for value in graph.values} - {HOST, CACHE}) > 1:
         pools = ([life for life in lives if life[0].stream == stream] for stream in streams)
         total_bytes = sum(highest(graph, pool)[0] for pool in pools)
+    total_bytes += sum(value.size_bytes for value in graph.values if value.stream == CACHE)
     made = [value for value, first, *_ in lives if first >= 0 and value.role == "activation"]
     return Peak(parts, total_bytes, max([value.size_bytes for value in made], default=0))
 

@@ -63,6 +63,7 @@ function gpuUse(gpu) {
   const gib = (bytes) => (bytes / 2 ** 30).toFixed(1);
   const use = `${gib(sum(gpu.memory))} of ${gib(gpu.capacityBytes)} GiB`;
   if (gpu.fullAtStep) return `${use}, ${gpu.fits === false ? "" : "may be "}full near step ${gpu.fullAtStep.toLocaleString("en-US")}`;
+  if (gpu.nearLimit) return `${use}, may not fit`;
   if (gpu.fits !== true && gpu.fits !== false) return `${use}, fit unknown`;
   if (!gpu.fits && sum(gpu.memory) <= gpu.capacityBytes) return use;
   return gpu.fits ? `${use}${gpu.tight ? ", tight" : ""}` : `${use}, ${gib(sum(gpu.memory) - gpu.capacityBytes)} too much`;

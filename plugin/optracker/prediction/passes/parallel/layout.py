@@ -14,10 +14,12 @@ from optracker.prediction.graph import Graph, Group
 from optracker.prediction.options import Options
 from optracker.prediction.passes.parallel.ddp import all_reduce_gradients, without_buckets
 from optracker.prediction.passes.parallel.deepspeed import hold_as_deepspeed
+from optracker.prediction.passes.parallel.flat_gradients import differentiate_frozen
 from optracker.prediction.passes.parallel.megatron import (
     NANOTRON,
     follows_megatron,
     hold_as_megatron,
+    record_streams,
     shard_as_nanotron,
     without_overlap,
 )
@@ -88,9 +90,12 @@ class Strategy(Feature):
             # DeepSpeed reduces in every batch, whatever the loop asks for.
             defers = bool(facts.defers_reduction and not facts.deepspeed)
             how = Sharding(ZERO_STAGES[options.strategy], *groups, *dtypes, recorded)
-            how = how._replace(defers=defers and options.accumulation > 1)
+            is_flat = facts.fsdp_version == 1
+            how = how._replace(defers=defers and options.accumulation > 1, is_flat=is_flat)
             if options.strategy == "zero2" and _gathers_in_every_batch(facts, how.defers):
                 how = how._replace(stage=3, reshards=False)
+            if is_flat and recorded == 1 and not all(p.trainable for p in step.trace.parameters):
+                step.apply(differentiate_frozen)
             step.apply(shard, how)
         else:
             if recorded > 1:
@@ -107,6 +112,8 @@ class Strategy(Feature):
                 step.apply(hold_as_megatron, dtype, options.is_sharded)
                 if facts.framework == NANOTRON and options.is_sharded:
                     step.apply(shard_as_nanotron)
+                if facts.framework == NANOTRON and not options.has_torch(2, 8):
+                    step.apply(record_streams)
             if facts.overlaps_reduction is False and options.replicas > 1:
                 step.apply(without_overlap)
 

@@ -18,6 +18,7 @@ from optracker.prediction.graph import (
     Node,
     Value,
 )
+from optracker.prediction.memory import CACHE
 from optracker.prediction.passes.parallel.collectives import (
     accumulates,
     communicating,
@@ -139,8 +140,24 @@ def shard_as_nanotron(graph: Graph) -> Graph:
         elif collective and node.batches == "first":
             gathered_bytes += collective.size_bytes * graph.copies_of(node)
     for at in _last_of_update(graph):
-        copies = [draft.add(Value(gathered_bytes, role="communication")) for _ in range(2)]
+        # One copy is a single tensor, which no cached block can hold. It is a pool of its own.
+        copy = Value(gathered_bytes, role="communication")
+        copies = [draft.add(copy), draft.add(copy._replace(stream="weights"))]
         draft.after[at].append(graph.nodes[at].beside(NOTHING, (), copies))
+    return draft.finish()
+
+
+def record_streams(graph: Graph) -> Graph:
+    """Before torch 2.8, the allocator cannot reuse a collective's input until the GPU has sent it.
+
+    The host runs ahead, so the partial sums of a whole forward pass stay in the cache. Megatron
+    and torchtitan turn that off with `TORCH_NCCL_AVOID_RECORD_STREAMS`, and nanotron does not.
+    """
+    draft = Draft(graph)
+    for node in graph.nodes:
+        collective = node.action.collective
+        if node.stage == "forward" and collective and collective.kind == "reduce_scatter":
+            draft.add(Value(collective.size_bytes * graph.copies_of(node), stream=CACHE))
     return draft.finish()
 
 

@@ -25,6 +25,7 @@ from optracker.prediction.graph import (
     Value,
 )
 from optracker.prediction.graph.blocks import ROOT, block_finder, blocks_of
+from optracker.prediction.memory import CACHE
 from optracker.prediction.passes.parallel.collectives import (
     ModelPass,
     accumulates,
@@ -60,6 +61,8 @@ class Sharding(NamedTuple):
         recorded: The shards under which the trace was taken.
         defers: Whether the gradients stay whole until a step's last batch, as under `no_sync`.
         reshards: Whether the third stage frees a unit's weights between forward and backward.
+        is_flat: Whether a unit's weights are views of one tensor, as in FSDP1. FSDP2 copies them
+            out of the buffer that it gathers.
     """
 
     stage: Literal[1, 2, 3]
@@ -70,6 +73,7 @@ class Sharding(NamedTuple):
     recorded: int = 1
     defers: bool = False
     reshards: bool = True
+    is_flat: bool = False
 
     def groups(self, expert_gpus: int) -> tuple[Group, Group]:
         """The shards and the replicas of a weight that is divided between `expert_gpus`."""
@@ -176,6 +180,10 @@ class _Sharder:
         if self._how.stage < 3 and self._own:
             whole = Value(self._all_weights_bytes, role="communication", before=True, after=True)
             self.draft.add(whole)
+        if self._how.stage == 3 and self._how.is_flat:
+            # Its rate limiter lets the host free one more unit than the GPU has finished with.
+            units = (parts.total() for unit, parts in self._weights_bytes.items() if unit != ROOT)
+            self._buffer(max(units, default=0), CACHE)
 
     def _spans(self, model_pass: ModelPass) -> dict[str, range]:
         """The nodes of each unit, in the order in which they run. The root encloses the others."""
@@ -191,28 +199,40 @@ class _Sharder:
         """Gather each unit while the one before it runs. If it `keeps`, some stay for backward."""
         draft, nodes, is_brief = self.draft, self._graph.nodes, self._how.stage == 3
         batches: Literal["each", "first"] = "each" if is_brief else "first"
-        prefetch = model_pass.positions.start
+        copies_out = is_brief and not self._how.is_flat
+        # In forward, FSDP2 allocates a buffer at its unit's start and frees it after the next copy.
+        lags = copies_out and not model_pass.backward
+        prefetch, lagging = model_pass.positions.start, list[int]()
         for unit, span in spans.items():
             if not (parts := +self._weights_bytes[unit]):
                 continue
             if not (model_pass.backward and unit in self._gathered):
-                wholes = self._gathered[unit] = []
+                arrived = []
                 for expert_gpus, size_bytes in sorted(parts.items()):
-                    wholes.append(self._buffer(size_bytes * is_brief, "weights"))
+                    arrived.append(self._buffer(size_bytes * (is_brief and not lags), "weights"))
                     shards, gather = self._groups(expert_gpus)[0], NOTHING
                     if shards.gpus > 1 or expert_gpus == 1:
                         collective = CollectiveOp("all_gather", size_bytes, shards, _HOST_MS)
                         gather = self._communicating(collective)
                     draft.before[prefetch].append(
-                        _in(batches, nodes[prefetch].beside(gather, (), wholes[-1:]))
+                        _in(batches, nodes[prefetch].beside(gather, (), arrived[-1:]))
                     )
-                unpack = self._copy(parts.total() * self._own * is_brief, 1.0)
-                draft.before[span.start].append(
-                    _in(batches, nodes[span.start].beside(unpack, wholes, (), FSDP_COPY))
-                )
+                copied = [self._buffer(parts.total(), "compute")] if copies_out else []
+                self._gathered[unit], reads = copied or arrived, arrived + lagging
+                lagging = [self._buffer(parts.total(), "weights")] if lags else []
+                unpack = self._copy(parts.total() * self._own * copies_out, 1.0)
+                copying = nodes[span.start].beside(unpack, reads, copied + lagging, FSDP_COPY)
+                draft.before[span.start].append(_in(batches, copying))
                 prefetch = span.start
             if is_brief and not (keeps and (unit == ROOT or not self._how.reshards)):
                 draft.after[span[-1]].append(waiting(nodes[span[-1]], self._gathered.pop(unit)))
+        if lagging:  # The last one is freed when the model returns.
+            inside = (at for at in reversed(model_pass.positions) if self._is_in_model(nodes[at]))
+            end = max(next(inside, prefetch), prefetch)
+            draft.after[end].append(waiting(nodes[end], lagging))
+
+    def _is_in_model(self, node: Node) -> bool:
+        return self._graph.module_of(node) is not None
 
     def _reduce(self, model_pass: ModelPass, spans: dict[str, range]) -> None:
         """A unit's gradients are packed and scattered when its backward ends."""
