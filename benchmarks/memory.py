@@ -21,6 +21,7 @@ class Case(NamedTuple):
     row: Row
     batch: int
     share: float  # the predicted peak, over the GPU's memory
+    fits: bool | None
 
     def __str__(self) -> str:
         layout = ", channels-last" if self.row.workload.channels_last else ""
@@ -32,7 +33,7 @@ def case_of(row: Row, cache: Path, times: int = 1) -> Case:
     prediction = predict(trace_of(workload, cache), row.gpu, **row.options)
     assert prediction.peak_memory_bytes is not None
     memory_bytes = prediction.device.memory_gib * 2**30
-    return Case(row, workload.batch, prediction.peak_memory_bytes / memory_bytes)
+    return Case(row, workload.batch, prediction.peak_memory_bytes / memory_bytes, prediction.fits)
 
 
 def fills_its_gpu(row: Row) -> bool:
@@ -42,26 +43,25 @@ def fills_its_gpu(row: Row) -> bool:
 
 def report(measurements: Path, cache: Path) -> str:
     """A Markdown table, and each miss with its predicted share of the GPU's memory."""
-    # Milabench says how much it took, so it has a table of its own.
-    measured = [row for row in rows(measurements) if row.suite != "milabench"]
+    measured = list(rows(measurements))
     checks = {
         ("fits", 1): measured,
         ("does not fit", 2): list(filter(fills_its_gpu, measured)),
     }
-    table = ["| Rows | Batch | Expected | Right |", "|---|---|---|---|"]
+    table = ["| Rows | Batch | Expected | Right | In doubt | Wrong |", "|---|---|---|---|---|---|"]
     misses = []
     for (expected, times), chosen in checks.items():
         for suite in dict.fromkeys(row.suite for row in chosen):
             cases = [case_of(row, cache, times) for row in chosen if row.suite == suite]
-            wrong = [case for case in cases if (case.share <= 1) != (expected == "fits")]
+            wrong = [case for case in cases if case.fits is (expected != "fits")]
             table.append(f"| {suite} | x{times} | {expected} | {_score(cases, wrong)} |")
             misses += [f"- {suite}, x{times}: {case}" for case in wrong]
     return "\n".join([*table, "", *misses])
 
 
 def _score(cases: Sequence[Case], wrong: Sequence[Case]) -> str:
-    right = len(cases) - len(wrong)
-    return f"{right} of {len(cases)} ({right / len(cases):.1%})"
+    in_doubt = sum(case.fits is None for case in cases)
+    return f"{len(cases) - len(wrong) - in_doubt} | {in_doubt} | {len(wrong)}"
 
 
 def driver_report(measurements: Path, cache: Path) -> str:

@@ -58,7 +58,9 @@ class Outcome(NamedTuple):
         ]
         if self.time and not self.time.inside:
             scores.append("outside")
-        if self.fits == bool(self.run.number("oom")):
+        if self.fits is None:
+            scores.append("may not fit")
+        elif self.fits == bool(self.run.number("oom")):
             scores.append("WRONG about running out")
         return f"{self.run}: {', '.join(scores)}"
 
@@ -115,8 +117,9 @@ def report(outcomes: Sequence[Outcome]) -> None:
     for switch in _SWITCHES:
         print(summary(f"Speed-up of {switch}", speed_ups(outcomes, switch)))
     for ran_out in (0, 1):
-        right = [o.fits != ran_out for o in outcomes if o.run.number("oom") == ran_out]
-        print(f"Right about {sum(right)} of {len(right)} that {'ran out' if ran_out else 'fitted'}")
+        said = Counter(o.fits for o in outcomes if o.run.number("oom") == ran_out)
+        answers = f"{said[True]} fit, {said[None]} may, {said[False]} do not"
+        print(f"Of {said.total()} that {'ran out' if ran_out else 'ran'}, we say: {answers}")
 
 
 def main() -> None:

@@ -43,7 +43,7 @@ def test_a_saved_trace_has_a_largest_batch_too(capsys):
     main(["plan", "trace.json.gz", "--largest-batch", "--device", "T4", "--gpus", "1", "--json"])
 
     (row,) = json.loads(capsys.readouterr().out)["options"]
-    assert [predicted(row["batch_size"] + more).fits for more in (0, 1)] == [True, False]
+    assert [predicted(row["batch_size"] + more).fits for more in (0, 1)] == [True, None]
 
 
 def test_none_fits_where_the_weights_do_not():

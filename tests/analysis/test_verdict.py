@@ -96,7 +96,7 @@ def test_a_gpu_without_bf16_is_advised_fp16():
 
 def test_a_step_that_does_not_fit_gets_the_fewest_changes_that_do():
     def verdict(host_memory_gib):
-        device = replace(get_device("L4"), memory_gib=2.6, host_memory_gib=host_memory_gib)
+        device = replace(get_device("L4"), memory_gib=2.9, host_memory_gib=host_memory_gib)
         return assess(gpt(), Settings(device=device, targets=[])).verdict
 
     trace = dry_run(lambda: Regressor(1024, 8), lambda: torch.empty(2**20, 1024))  # 4 GiB a layer

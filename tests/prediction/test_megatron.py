@@ -105,6 +105,17 @@ def test_nanotron_holds_half_gradients_until_backward_ends():
     assert 2 * weights() < step.memory.activations_bytes < 3 * weights()
 
 
+def test_nanotron_on_an_old_torch_caches_the_partial_sums_of_a_forward_pass():
+    asked = RECIPE | {"tensor_parallel": 4, "batch_size": 16}
+    old, new = (
+        predict(megatron(framework="nanotron"), "H100", **asked, torch_version=version).memory
+        for version in ("2.7", "2.8")
+    )
+    sum_bytes, sums = 2 * 16 * TOKENS[1] * WIDTH, 2 * DEPTH + 1  # with the embedding's
+    assert old.allocated_bytes == new.allocated_bytes
+    assert old.cache_bytes - new.cache_bytes == pytest.approx(sums * sum_bytes, rel=0.02)
+
+
 def test_tensor_parallel_layers_gather_their_input_again_and_do_not_keep_it():
     asked = RECIPE | {"tensor_parallel": 4, "precision": "bf16-true", "batch_size": 16}
     input_bytes, pairs = 2 * 16 * TOKENS[1] * WIDTH, 2 * DEPTH + 1  # with the output layer

@@ -50,6 +50,17 @@ def test_no_checkpointing_on_a_trace_that_used_it(model, run):
     assert_alike(traced(model, run=run), {"checkpointing": "none"}, traced(model))
 
 
+def test_before_torch_2_1_a_rerun_does_not_stop_early():
+    def flops(trace, **what_ifs):
+        return sum(op.flops for op in predict(trace, "A100", **what_ifs).operations)
+
+    new, old = (
+        flops(traced("transformer"), checkpointing="full", torch_version=version)
+        for version in ("2.1", "2.0")
+    )
+    assert new < old == pytest.approx(flops(traced("transformer", run=reentrant)), rel=0.01)
+
+
 def test_selective_checkpointing_reruns_what_torchs_does():
     def selectively(block, x):
         matmuls = {False: 0, True: 0}
