@@ -57,7 +57,7 @@ ATTRIBUTES = {
         pop_observer""",
     "Prediction": """device run_time_ms low_ms high_ms device_time_ms host_time_ms bound_by
         operations peak_memory_bytes fits memory anchored notes fed_step_ms samples_per_step
-        tokens_per_step tight""",
+        tokens_per_step tight near_limit""",
     "Trace": "steps operations run_time_ms notes save",
 }
 

@@ -55,7 +55,6 @@ def test_a_summary_picks_what_is_sure_to_fit_and_names_what_may():
     assert figures.cells_of(found.headline)["fits"] == "maybe"
     assert {k: v for k, v in metrics.items() if k.startswith(("fits/", "near_limit/"))} == {
         "fits/H100-SXM": 1,
-        "near_limit/H100-SXM": 0,
         "near_limit/Snug": 1,
     }
     assert "is not sure to fit" in assess(job(), Settings(device=snug, targets=[])).recommendation

@@ -46,7 +46,7 @@ def test_the_search_finds_what_trying_everything_does_with_far_fewer_predictions
         small("H100", 80),
         small("H100", 4.5),
         small("L4", 5),
-        small("L4", 3.6),
+        small("L4", 3.9),
         small("T4", 1),
     ]
     asked = []

@@ -235,13 +235,18 @@ class TestTheRun:
         growth = trace.facts.growth[0]._replace(release=release, kept_steps=kept_steps)
         return replace(trace, facts=replace(trace.facts, growth=(growth,)))
 
-    def test_a_job_fits_up_to_the_step_at_which_the_gpu_is_full(self, trace):
+    def test_a_job_fits_until_the_gpu_is_nearly_full(self, trace):
         step = predict(trace, "T4")
         room = step.device.memory_gib * GIB - step.peak_memory_bytes
         full = step.out_of_memory_step
         assert (full - 1) * 4 * MIB <= room < full * 4 * MIB
         assert step.fits  # for its own 24 steps
-        for total_steps, fits in ((full, True), (full + 1, False)):
+        for total_steps, fits in (
+            (full * 9 // 10, True),
+            (full, None),
+            (full + 1, None),
+            (full * 11 // 10, False),
+        ):
             settings = Settings(device="T4", targets=[], total_steps=total_steps)
             assert assess(trace, settings).headline.prediction.fits is fits
 

@@ -245,6 +245,8 @@ class Prediction:
             memory = f"{peak_gib:.1f} of {self.device.memory_gib:.1f} GiB, {verdict}"
             if self.fills_up:
                 memory += f" (full near step {self.out_of_memory_step:,})"
+            elif self.near_limit and not self.gpu_overflows:
+                memory += " (nearly full when the run ends)"
         if self.host_memory_bytes:
             room = f" of {self.device.host_memory_gib:g}" if self.device.host_memory_gib else ""
             memory += f"\n  host memory: {self.host_memory_bytes / 2**30:.1f}{room} GiB a node"

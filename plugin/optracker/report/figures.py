@@ -78,7 +78,7 @@ def figures_of(estimate: Estimate) -> dict[str, Any]:
 def as_metrics(figures: Mapping[str, Any]) -> dict[str, float]:
     """A figure that is unknown has no metric. Whether a fit is tight is unknown with the fit."""
     unknown = {"tight"} if figures["fits"] is None else set()
-    if figures["peak_memory_bytes"] is None:
+    if not figures["near_limit"]:  # It only tells why `fits` is absent.
         unknown.add("near_limit")
     return {
         figure.metric: figures[key] / figure.unit
