@@ -111,7 +111,7 @@ JSON_PREDICTION_KEYS = """device gpus nodes strategy precision batch_size run_ti
     host_work_ms occasional_ms_per_step growth_bytes out_of_memory_step host_memory_bytes
     device_time_ms host_time_ms split_ms unmodelled_ms memory anchored notes accumulation
     tensor_parallel fed_step_ms tight allocated_bytes reserved_bytes tokens_per_s what_ifs
-    validation_ms_per_step data_wait_ms"""
+    validation_ms_per_step data_wait_ms near_limit"""
 
 
 def test_exported_names():
