@@ -22,7 +22,7 @@ from optracker.prediction.predictor import predict_fixed
 
 _PARALLEL = "llm_parallel.csv.gz"
 _TRACED_BATCH = 2
-_TRACED_LENGTH = 2048  # of the models of LLM Foundry, each of which ran at many
+_TRACED_LENGTH = 1920  # for LLM Foundry, whose models each ran at many. No width is a multiple.
 _TRANSFORMERS = Style(rotary="plain", repeats_kv=True)
 _MEGATRON = Style(norm="fused", rotary="fused", loss="fused", merges=True, fuses_gate=True)
 _STYLES = {
