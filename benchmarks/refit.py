@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import Path
 
 import workloads
-from fitting import fit_collectives, own_kernels
+from fitting import fit_collectives, own_kernels, page
 from fitting.held_out import HeldOut, source_of
 from fitting.observations import Observation, Stretch, circumstance, of_kernels, stretches_of
 from fitting.tables import read_tables
@@ -159,6 +159,7 @@ def held_out(measurements: Path, cache: Path) -> HeldOut:
 def write(fits: HeldOut) -> None:
     save(fits.on_everything(), coefficients.PATH)
     save(fits.without(source_of, workloads.OWN), WITHOUT_OWN_TIMINGS)
+    page.PATH.write_text(page.text(fits))
 
 
 def save(fitted: coefficients.Coefficients, path: Path) -> None:

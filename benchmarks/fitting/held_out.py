@@ -25,7 +25,7 @@ from optracker.prediction.timing.evidence import (
 
 _COVERAGE = 0.8
 # The model's form was chosen with these steps in view, so other steps will be further off.
-_KERNELS_COVERAGE = 0.85
+_OPTIMISM = 0.012
 _CLEAR_OF_HOST = 0.6  # above this, a slow host may have set the measured time
 _FEW_ROWS = 10  # A source with so many has half the say of a large one.
 _MACHINES = {Evidence.BOARD: 2, Evidence.FAMILY: 1, Evidence.VENDOR: 4}
@@ -90,11 +90,12 @@ class HeldOut:
         return dict(timed)
 
     def _spreads(self, kept: Array) -> dict[str, float]:
-        """The errors that most steps stayed within when their source was left out."""
+        """The errors that 80% of the steps stayed within when their source was left out."""
         errors, doubted = self._unseen
         host_ratio = self._make_up.host_ratio[: len(self._steps)]
         on_device = kept & (host_ratio < _CLEAR_OF_HOST)
         found = self._bound(np.abs(errors), doubted, on_device)
+        found[0] += _OPTIMISM
         spreads = dict(zip(KERNEL_SPREADS, found, strict=True))
         spreads |= self._host_spreads(kept)
         return {name: round(float(spread), 3) for name, spread in spreads.items()}
@@ -128,8 +129,7 @@ class HeldOut:
         counts = Counter(sources)
         weights = np.array([1 / (counts[each] + _FEW_ROWS) for each in sources])
         columns, rest = doubted.shape[1], sparse.eye_array(len(sources))
-        above, below = _KERNELS_COVERAGE * weights, (1 - _KERNELS_COVERAGE) * weights
-        costs = np.concatenate([np.zeros(columns), above, below])
+        costs = np.concatenate([np.zeros(columns), _COVERAGE * weights, (1 - _COVERAGE) * weights])
         sums = sparse.hstack([doubted[chosen], rest, -rest])
         return np.asarray(linprog(costs, A_eq=sums, b_eq=errors[chosen]).x[:columns])
 

@@ -8,13 +8,12 @@ import argparse
 import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from llm.runs import Run, read_runs, trace_of
-from optracker import OpTrackerError, predict
+from llm.runs import Run, read_runs
+from optracker import OpTrackerError
 from scores import TITLES, Score, summary
 
 _SWITCHES = {"compile": False, "fp8": None, "checkpointing": "none"}  # each with its value for off
@@ -59,7 +58,9 @@ class Outcome(NamedTuple):
         ]
         if self.time and not self.time.inside:
             scores.append("outside")
-        if self.fits == bool(self.run.number("oom")):
+        if self.fits is None:
+            scores.append("may not fit")
+        elif self.fits == bool(self.run.number("oom")):
             scores.append("WRONG about running out")
         return f"{self.run}: {', '.join(scores)}"
 
@@ -68,12 +69,11 @@ def predict_runs(runs: Sequence[Run], cache: Path, left_out: Counter[str]) -> It
     by_model = defaultdict(list)
     for run in runs:
         by_model[run.shape, run.style, tuple(run.facts.items())].append(run)
-    for (shape, style, facts), alike in by_model.items():
-        trace = trace_of(shape, style, cache)
-        trace = replace(trace, facts=replace(trace.facts, **dict(facts)))
+    for alike in by_model.values():
+        trace = alike[0].traced(cache)
         for run in alike:
             try:
-                prediction = predict(trace, run.device, **run.what_ifs)
+                prediction = run.predict(trace)
             except OpTrackerError as error:
                 left_out[f"refused: {error}"] += 1
                 continue
@@ -95,7 +95,7 @@ def speed_ups(outcomes: Sequence[Outcome], switch: str) -> Iterator[Score]:
 
     def all_else(run: Run) -> object:
         what_ifs = run.what_ifs | {switch: None}
-        return run.source, run.record["gpu"], run.shape, run.style, *what_ifs.values()
+        return run.source, run.record["gpu"], run.shape, *what_ifs.values()
 
     timed = [(outcome.run, outcome.time) for outcome in outcomes if outcome.time]
     off = {all_else(run): time for run, time in timed if run.what_ifs[switch] == _SWITCHES[switch]}
@@ -117,8 +117,9 @@ def report(outcomes: Sequence[Outcome]) -> None:
     for switch in _SWITCHES:
         print(summary(f"Speed-up of {switch}", speed_ups(outcomes, switch)))
     for ran_out in (0, 1):
-        right = [o.fits != ran_out for o in outcomes if o.run.number("oom") == ran_out]
-        print(f"Right about {sum(right)} of {len(right)} that {'ran out' if ran_out else 'fitted'}")
+        said = Counter(o.fits for o in outcomes if o.run.number("oom") == ran_out)
+        answers = f"{said[True]} fit, {said[None]} may, {said[False]} do not"
+        print(f"Of {said.total()} that {'ran out' if ran_out else 'ran'}, we say: {answers}")
 
 
 def main() -> None:
