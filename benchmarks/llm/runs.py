@@ -122,9 +122,13 @@ class Run(NamedTuple):
         is_fused = "fused_rmsnorm" in self.options or self.record["arch"] == "gpt"
         if is_santacoder := self.record["model"] == "santacoder":  # whose class has its own loss
             style = style._replace(loss="shifted bf16")
+        is_compiled_whole = self.source == "ml_engineering" and bool(self.number("compile"))
         return style._replace(
             norm="fused" if is_fused else style.norm,
             loss=self.options.get("loss", style.loss).replace("chunked", chunks),
+            # Compiled whole, transformers passes a mask, and repeats the key and value heads for it.
+            masks=style.masks or is_compiled_whole,
+            repeats_kv=style.repeats_kv or is_compiled_whole,
             dropout=0.1 if is_santacoder else 0.0,
             # Autocast runs a LayerNorm in fp32.
             widens="fp32_norms" in self.options or (is_santacoder and "autocast" in self.options),
@@ -257,6 +261,8 @@ def trace_of(shape: Shape, style: Style, cache: Path) -> Trace:
         return load_trace(path)
     tokens = torch.zeros(_TRACED_BATCH, shape.seq, dtype=torch.long)
     trace = dry_run(lambda: Decoder(shape, style), tokens.clone)
+    for op in trace.records[0].operations:  # Our decoder's Python is not that of the sources.
+        op.python_lines = None
     cache.mkdir(parents=True, exist_ok=True)
     trace.save(path)
     gc.collect()

@@ -10,7 +10,7 @@ _UNMODELLED_SPREAD = math.log(3)
 _COMMUNICATION_SPREAD = math.log(1.5)
 UNMODELLED_SETTING_SPREAD = math.log(2)
 # Published runs on several GPUs are off by this much more than the single ones that set the rest.
-_SEVERAL_GPUS_SPREAD = math.log(1.2)
+_SEVERAL_GPUS_SPREAD = math.log(1.1)
 
 _NOTABLE_SHARE = 0.15  # of a step
 

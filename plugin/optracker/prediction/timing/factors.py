@@ -84,7 +84,7 @@ CONVOLUTION = {
 }
 GROUP_SLICING = _declare("cuDNN's fallbacks", "slicing of groups", {"all": 0.5})
 FALLBACK = {
-    "general": _declare("cuDNN's fallbacks", "general depthwise"),
+    "general": _declare("cuDNN's fallbacks", "general depthwise", {**_FREE, **_ON_ROCM}),
     "direct": _declare("cuDNN's fallbacks", "direct depthwise", {"all": 0.2, "era": 0.6}),
 }
 
@@ -100,8 +100,7 @@ ON_ROCM = {
     name: _declare("ROCm", f"{name} on ROCm", _ON_ROCM)
     for name in (
         *(f"{units} {product}" for units in POWER for product in ("matmul", "convolution")),
-        *("grouped convolution", "native depthwise", "channels-first depthwise"),
-        *("channels-last depthwise", "attention", "streaming"),
+        "attention",
     )
 }
 
@@ -115,15 +114,18 @@ class Streaming(NamedTuple):
         passes: Its traffic against the least possible.
         cycles: Of one SM for each element. Indexing makes them the limit where memory is fast.
         issue: The factors of those cycles.
-        whole: The factor of its whole time, for the library's vendor and release.
-        by_rows: If a thread block takes a row, the factors of its fixed cost and its pace alone.
+        whole: The factors of its whole time, for the library's vendor and release.
+        by_rows: Whether a thread block takes each row.
+        per_row, alone: The factors of a block's fixed cost, and of its pace when it runs alone.
     """
 
     passes: float
     cycles: float
     issue: tuple[Factor, ...]
-    whole: Factor
-    by_rows: tuple[Factor, ...]
+    whole: tuple[Factor, ...]
+    by_rows: bool
+    per_row: tuple[Factor, ...]
+    alone: tuple[Factor, ...]
 
 
 _BY_ROWS = {"group_moments"} | {
@@ -131,17 +133,29 @@ _BY_ROWS = {"group_moments"} | {
     for kind in ("softmax", "long_softmax", "layer_norm", "batch_norm", "native_batch_norm")
     for way in ("", "_backward")
 }
-_UNTIMED = ("fill", "scan", "unknown")
+# Too few timings depend on the instructions of these kinds to fit them.
+_UNTIMED = (
+    *("fill", "scan", "unknown", "downcast", "fused_reduction", "rnn_cell", "variance"),
+    *("softmax_backward", "batch_norm_eval", "batch_norm_eval_nhwc"),
+)
 
 
 def _streaming(kind: str, passes: float, cycles: float) -> Streaming:
+    def own(applies: bool, family: str, name: str, priors: Priors = _FREE) -> tuple[Factor, ...]:
+        return (_declare(family, name, priors),) if applies else ()
+
+    by_rows, is_norm = kind in _BY_ROWS, "norm" in kind
     is_timed = cycles > 0 and kind not in _UNTIMED
-    own = [_declare("Instructions", f"{kind} issue", {"all": 0.5})] if is_timed else []
-    whole = ON_ROCM["streaming"]
-    if "norm" in kind or kind in _BY_ROWS:
-        whole = _declare("Releases of norms", kind, {**_ON_ROCM, "era": 0.2})
-    aspects = _each("Rows", f"{kind} {{}}", "rows alone" if kind in _BY_ROWS else "")
-    return Streaming(passes, cycles, (*own, ISSUE), whole, tuple(aspects.values()))
+    has_releases = by_rows or kind.startswith("batch_norm")
+    return Streaming(
+        passes,
+        cycles,
+        (*own(is_timed, "Instructions", f"{kind} issue", {"all": 0.5}), ISSUE),
+        own(has_releases, "Releases of norms", kind, {**_ON_ROCM, "era": 0.2}),
+        by_rows,
+        own(by_rows and is_norm, "Rows", f"{kind} rows"),
+        own(by_rows and is_norm, "Rows", f"{kind} alone"),
+    )
 
 
 STREAMING = {
@@ -155,7 +169,7 @@ STREAMING = {
         "strided": (1.05, 0.7),
         "transpose": (1.6, 1.0),
         "concatenate": (1.1, 0.6),
-        "layout": (1.0, 0.3),
+        "layout": (1.0, 0.0),
         "layout_1x1_forward": (0.2, 0.0),
         "layout_1x1_input_grad": (0.3, 0.0),
         "layout_1x1_weight_grad": (0.6, 0.0),

@@ -70,7 +70,7 @@ def _kernel_of(work: Work, target: Target) -> str:
 
 def _streaming_terms(work: Work, target: Target) -> list[Term]:
     kind = _kernel_of(work, target)
-    passes, cycles, issue, whole, by_rows = factors.STREAMING[kind]
+    passes, cycles, issue, whole, by_rows, per_row, alone = factors.STREAMING[kind]
     # The cache sees one launch's bytes: a time step of an RNN, or a whole list of tensors.
     is_shared = kind == "foreach" and 0 < work.launches < 1
     per_launch = work.launches if is_shared or (kind == "rnn_cell" and work.launches > 1) else 1
@@ -81,10 +81,9 @@ def _streaming_terms(work: Work, target: Target) -> list[Term]:
         # A block has a fixed cost, and one block alone must get through the whole of its row, with
         # too few threads to keep its SM busy. Inductor splits long rows and joins short ones.
         if by_rows:
-            start, alone = by_rows
-            terms.append(target.issue((40 if "softmax" in kind else 200) * rows, start))
+            terms.append(target.issue((40 if "softmax" in kind else 200) * rows, *per_row))
             alone_ms = cycles * length * (1 if "softmax" in kind else 2) / target.cycles_per_ms
-            terms.append(Term(Resource.ISSUE, alone_ms, (alone,)))
+            terms.append(Term(Resource.ISSUE, alone_ms, alone))
         # A row too long for registers is read again, from the cache if the rows in flight fit it.
         is_long = kind == "fused_reduction" and length > _ROW_IN_REGISTERS
         if is_long or kind.startswith(("layer_norm", "long")):
@@ -96,4 +95,4 @@ def _streaming_terms(work: Work, target: Target) -> list[Term]:
         if kind == "layer_norm_backward" and rows <= _ROWS_FOR_ONE_BLOCK:
             walk_ms = 6 * rows / target.cycles_per_ms
             terms.append(Term(Resource.FIXED, walk_ms, ()))
-    return scaled(terms, 1, whole, *target.heat)
+    return scaled(terms, 1, *whole, *target.heat)

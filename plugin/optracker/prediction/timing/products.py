@@ -168,8 +168,7 @@ def convolution_terms(work: Work, shape: Convolution, target: Target) -> list[Te
         terms.append(target.issue(2 * elements, factors.GROUP_SLICING))
     if _falls_back(shape, target):
         terms.append(target.issue(_CYCLES_PER_TAP["general"] * work.flops / 2))
-    name = units.name if shape.groups == 1 else "grouped"
-    return scaled(terms, 1, factors.ON_ROCM[f"{name} convolution"])
+    return scaled(terms, 1, factors.ON_ROCM[f"{units.name} convolution"])
 
 
 def _falls_back(shape: Convolution, target: Target) -> bool:
@@ -183,10 +182,12 @@ def _depthwise_kernel(work: Work, shape: Convolution, target: Target) -> str:
     """cuDNN gets all that is channels-last, and of the rest only fp16 filters up to 5x5."""
     if not shape.channels_last:
         return "channels-first" if work.dtype == "float16" and shape.taps <= 25 else "native"
-    # It has no tuned kernel past 7x7, nor for the weights' gradient in fp32.
+    if is_amd(target.device):  # MIOpen has only a general kernel for channels-last.
+        return "general"
+    # cuDNN has no tuned kernel past 7x7, nor for the weights' gradient in fp32.
     for_weights = shape.direction == "weight_grad"
     is_tuned = shape.taps <= 49 and not (for_weights and work.dtype == "float32")
-    if is_tuned or is_amd(target.device):
+    if is_tuned:
         return "channels-last"
     return "direct" if for_weights else "general"
 
@@ -198,7 +199,7 @@ def depthwise_terms(work: Work, shape: Convolution, target: Target) -> list[Term
     outputs = shape.groups * shape.out_channels * pixels
     cycles = (_CYCLES_PER_TAP[kernel] * shape.taps + 0.4) * outputs
     terms = [target.memory(1.2 * work.moved_bytes), target.issue(cycles)]
-    return scaled(terms, 1, factors.FALLBACK.get(kernel) or factors.ON_ROCM[f"{kernel} depthwise"])
+    return scaled(terms, 1, *_optional(factors.FALLBACK.get(kernel)))
 
 
 # What one SM gets through in a cycle with each backend's instructions, forward and backward. The
