@@ -26,7 +26,9 @@ def unseen_errors(problem: Problem, without_family: str | None) -> dict[str, flo
                 if each.source == source and any(s.launches for s in each.stretches) == is_step
             ]
             if rows:
-                found[f"{title} of {source}"] = 100 * np.average(errors[rows], weights=weights[rows])
+                found[f"{title} of {source}"] = 100 * np.average(
+                    errors[rows], weights=weights[rows]
+                )
     return found
 
 

@@ -5,7 +5,7 @@ python benchmarks/accuracy.py MEASUREMENTS [--cache FOLDER]
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from math import exp, log
 from pathlib import Path
@@ -18,6 +18,12 @@ import workloads
 from fitting.held_out import HeldOut, family_of, gpu_of, source_of
 from optracker import Prediction, get_device, predict
 from optracker.prediction.timing import coefficients
+from real.jobs import predict_job
+from real.what_ifs import with_host
+from scores import TITLES, Score, summary
+from timings import steps
+
+_OTHER_JOBS = ("kaggle_t4", "lambda_waveglow", "xhmy_3d")
 
 
 class Result(NamedTuple):
@@ -66,6 +72,21 @@ def score(fits: HeldOut, rows: list[workloads.Row], cache_folder: Path) -> list[
             by_source, by_family, by_gpu = results
             scored.append(Scored(row, by_source, by_family, by_gpu, _roofline_ms(prediction)))
     return scored
+
+
+def score_known_hosts(fits: HeldOut) -> dict[str, list[Score]]:
+    """Our steps that wait for the host, with its measured speed and their family left out."""
+    without, traced, scores = cache(fits.without), lru_cache(1)(steps.trace_of), defaultdict(list)
+    for step in sorted(steps.read_steps(), key=lambda step: step.job.traced.name):
+        if not step.is_bound_by_gpu:
+            job, device = step.job, with_host(get_device(step.gpu), step.layer_launch_us)
+            with coefficients.using(without(family_of, workloads.family_of_own(job.model))):
+                found = predict_job(
+                    job, traced(job.traced), device, torch_version=step.torch_version
+                )
+            title = "eager" if job.is_plain else "with a what-if"
+            scores[f"Known host, family left out, {title}"].append(Score.of_time(found, step.ms))
+    return scores
 
 
 def _error(rows: Sequence[Scored], ms: Callable[[Scored], float]) -> str:
@@ -150,7 +171,9 @@ def _print_attention_order(rows: Sequence[Scored]) -> None:
 def print_tables(scored: Sequence[Scored]) -> None:
     suites = _grouped(scored, _suite)
     usual = [s for s in scored if "AMD" not in s.row.gpu and s.row.suite != "roberta_lightning"]
-    _print_unseen("Suite, source left out", suites | {"NVIDIA, torch 1.12 or later": usual})
+    older = [each for each in usual if each.row.suite not in _OTHER_JOBS]
+    pooled = {"NVIDIA, torch 1.12 or later": usual, "The same without other_jobs": older}
+    _print_unseen("Suite, source left out", suites | pooled)
     _print_others(suites)
     in_detail = (each for each in scored if each.row.source in ("milabench", "timm"))
     _print_unseen("Recipe, source left out", _grouped(in_detail, _recipe))
@@ -168,6 +191,7 @@ def main() -> None:
     fits = refit.held_out(args.measurements, args.cache)
     rows = [row for row in refit.single_gpu_rows(args.measurements) if row.suite != "own_what_ifs"]
     print_tables(score(fits, rows, args.cache))
+    print(TITLES, *(summary(*each) for each in score_known_hosts(fits).items()), "", sep="\n")
     print(traces.report(args.measurements, lambda n: fits.without(family_of, refit.TRACES[n][0])))
 
 

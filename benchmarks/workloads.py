@@ -100,7 +100,6 @@ def own_rows() -> list[Row]:
     found = []
     for step in read_steps():
         job = step.job
-        is_plain = job._replace(precision=job.traced.precision, tf32=False) == job.traced
         if job.by_block:  # Its blocks are no what-if.
             continue
         traced = job.traced
@@ -109,7 +108,7 @@ def own_rows() -> list[Row]:
         )
         options = job.what_ifs | {"torch_version": step.torch_version}
         record = {"name": job.name, "bound_by": "GPU" if step.is_bound_by_gpu else "host"}
-        suite, family = "own" if is_plain else "own_what_ifs", family_of_own(job.model)
+        suite, family = "own" if job.is_plain else "own_what_ifs", family_of_own(job.model)
         found.append(Row(suite, family, step.gpu, step.ms, workload, options, record))
     return found
 

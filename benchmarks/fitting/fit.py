@@ -167,7 +167,9 @@ class Problem:
         return -(weighted @ errors) - pull * logs, (weighted @ slopes).toarray() + np.diag(pull)
 
     def solve(
-        self, uses: Callable[[Observation], bool] = lambda _: True, without_family: str | None = None
+        self,
+        uses: Callable[[Observation], bool] = lambda _: True,
+        without_family: str | None = None,
     ) -> Array:
         """Gauss-Newton with reweighting. It starts from 1 always, so nothing left out leaks in."""
         is_fitted = [factor.family != without_family for factor in self.owners]

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import linprog
+from scipy.optimize import minimize
 
 from fitting.fit import Array, MakeUp, Problem
 from fitting.observations import Observation
@@ -22,6 +22,7 @@ from optracker.prediction.timing.evidence import (
     evidence_for,
     owners_of,
 )
+from optracker.prediction.timing.factors import TINY_LAYER
 
 _COVERAGE = 0.8
 # The model's form was chosen with these steps in view, so other steps will be further off.
@@ -63,7 +64,8 @@ class HeldOut:
         """The range, too, is set without the errors of what is left out."""
         kept = np.array([part(step) != name for step in self._steps])
         factors = self.problem.factors(self.logs(part, name))
-        return Coefficients(factors, self._spreads(kept), self._timed(part, name))
+        tie = factors[TINY_LAYER.name] if factors[TINY_LAYER.name] != 1 else None
+        return Coefficients(factors, self._spreads(kept, tie), self._timed(part, name))
 
     def _solve(self, part: Part, name: str | None) -> Array:
         return self.problem.solve(lambda each: part(each) != name)
@@ -89,7 +91,7 @@ class HeldOut:
                 timed[kernel_class].append(owner)
         return dict(timed)
 
-    def _spreads(self, kept: Array) -> dict[str, float]:
+    def _spreads(self, kept: Array, tie: float | None) -> dict[str, float]:
         """The errors that 80% of the steps stayed within when their source was left out."""
         errors, doubted = self._unseen
         host_ratio = self._make_up.host_ratio[: len(self._steps)]
@@ -97,10 +99,10 @@ class HeldOut:
         found = self._bound(np.abs(errors), doubted, on_device)
         found[0] += _OPTIMISM
         spreads = dict(zip(KERNEL_SPREADS, found, strict=True))
-        spreads |= self._host_spreads(kept)
+        spreads |= self._host_spreads(kept, tie)
         return {name: round(float(spread), 3) for name, spread in spreads.items()}
 
-    def _host_spreads(self, kept: Array) -> dict[str, float]:
+    def _host_spreads(self, kept: Array, tie: float | None) -> dict[str, float]:
         """From the machines on which steps waited for the host. Each one's speed was fitted."""
         count = len(self._steps)
         as_measured = self.problem.make_up(self.logs(source_of, "")).host_ratio[:count]
@@ -121,17 +123,31 @@ class HeldOut:
         fastest, slow = np.quantile([*slowdowns.values()], [0, (1 + _COVERAGE) / 2])
         slower = math.hypot(known, max(slow, 0))
         # Few steps on desktops wait for their host. So the range reaches past the fastest of them.
-        return {KNOWN_HOST: known, FAST_HOST: max(known - fastest, slower), SLOW_HOST: slower}
+        spreads = {FAST_HOST: max(known - fastest, slower), SLOW_HOST: slower}
+        # One machine ties a calibration to real steps, so all of that correction is in doubt.
+        return spreads | {KNOWN_HOST: math.hypot(known, math.log(tie)) if tie else slower}
 
     def _bound(self, errors: Array, doubted: Array, chosen: Array) -> Array:
-        """A spread for each column of `doubted`, by quantile regression."""
+        """A spread for each column of `doubted`, such that 80% of the errors are inside.
+
+        Their proportions are those of the likeliest scales of a Laplace distribution. A quantile
+        regression would give them directly, but they would jump with each source that is left out.
+        """
         sources = [self._steps[row].source for row in np.flatnonzero(chosen)]
-        counts = Counter(sources)
+        counts, errors, doubted = Counter(sources), errors[chosen], doubted[chosen]
         weights = np.array([1 / (counts[each] + _FEW_ROWS) for each in sources])
-        columns, rest = doubted.shape[1], sparse.eye_array(len(sources))
-        costs = np.concatenate([np.zeros(columns), _COVERAGE * weights, (1 - _COVERAGE) * weights])
-        sums = sparse.hstack([doubted[chosen], rest, -rest])
-        return np.asarray(linprog(costs, A_eq=sums, b_eq=errors[chosen]).x[:columns])
+
+        def loss(spreads: Array) -> float:
+            scales = doubted @ spreads
+            return float(weights @ (np.log(scales) + errors / scales))
+
+        columns = doubted.shape[1]
+        bounds = [(1e-3, None), *[(0, None)] * (columns - 1)]
+        spreads = minimize(loss, np.full(columns, 0.05), bounds=bounds).x * doubted.any(axis=0)
+        ratios = errors / (doubted @ spreads)
+        return np.asarray(
+            spreads * np.quantile(ratios, _COVERAGE, weights=weights, method="inverted_cdf")
+        )
 
     @cached_property
     def _unseen(self) -> tuple[Array, Array]:

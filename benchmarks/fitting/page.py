@@ -43,7 +43,11 @@ def _factor_rows(fits: HeldOut) -> dict[Factor, tuple[object, ...]]:
         timed = [problem.observations[row] for row in np.unique(decides[:, own].nonzero()[0])]
         rows[factor] = (
             factor.name,
-            *(("", "") if shared is None else (f"{math.exp(logs[shared]):.2f}", f"{errors[shared]:.0%}")),
+            *(
+                ("", "")
+                if shared is None
+                else (f"{math.exp(logs[shared]):.2f}", f"{errors[shared]:.0%}")
+            ),
             f"{len(narrower)}: {' to '.join(ends)}" if narrower else "",
             len(timed),
             ", ".join(sorted({each.source for each in timed})),

@@ -64,6 +64,11 @@ class Job(NamedTuple):
         return Job(*self[:3], precision, **{key: getattr(self, key) for key in kept})
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it has no what-if besides the precision."""
+        return self._replace(precision=self.traced.precision, tf32=False) == self.traced
+
+    @property
     def what_ifs(self) -> dict[str, Any]:
         names = ["precision", "tf32", "compile", "attention", "quantize", "fp8"]
         if self.stage == "train":

@@ -4,6 +4,7 @@ import json
 from statistics import fmean
 
 import pytest
+from optracker.prediction.timing.spreads import kernel_spread
 
 from fitting import own_kernels
 from optracker import get_device
@@ -19,7 +20,6 @@ from optracker.prediction.timing.factors import STREAMING
 from optracker.prediction.timing.hardware import SHARED_HEADS, attention_refusal
 from optracker.prediction.timing.host import Launch, time_host
 from optracker.prediction.timing.kernels import time_kernel
-from optracker.prediction.timing.spreads import kernel_spread
 from optracker.prediction.timing.terms import target_of
 
 LARGE = Matmul(1, 8192, 8192, 8192)

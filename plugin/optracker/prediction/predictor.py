@@ -386,7 +386,8 @@ class _Predictor:
             if anchored
             else of_model(totals) + unanchored_spread(self._trace),
             max(step.graph.doubt for step in self._steps),
-            uncertainty.UNMODELLED_SETTING_SPREAD * bool(unmodelled_settings(self._trace, self._options)),
+            uncertainty.UNMODELLED_SETTING_SPREAD
+            * bool(unmodelled_settings(self._trace, self._options)),
         )
 
 

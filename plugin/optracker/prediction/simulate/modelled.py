@@ -171,7 +171,9 @@ def _schedule(graph: Graph) -> _Schedule:
         if number is None:
             number = numbers[key] = len(kinds)
             action = node.action
-            launch = Launch(action.works, action.dispatch, action.syncs, lines.get(action.dispatch, 0))
+            launch = Launch(
+                action.works, action.dispatch, action.syncs, lines.get(action.dispatch, 0)
+            )
             kinds.append(_Kind(action, launch, node.stage, node.times, node.op))
         kind_of.append(number)
     nodes, _, cuts = unfolded(graph)

@@ -79,7 +79,9 @@ def owners_of(target: Target) -> tuple[str, ...]:
     return owners["board"], owners["arch_family"], owners.get("vendor", "nvidia")
 
 
-def evidence_for(kernel_class: str, target: Target, timed: Mapping[str, Collection[str]]) -> Evidence:
+def evidence_for(
+    kernel_class: str, target: Target, timed: Mapping[str, Collection[str]]
+) -> Evidence:
     owners = enumerate(owners_of(target))
     known = (level for level, owner in owners if owner in timed.get(kernel_class, ()))
     return Evidence(next(known, Evidence.NONE))

@@ -62,7 +62,9 @@ POWER = _each("Power", "{} power", "fp32 tensor", {**_BY_FAMILY, "board": 0.05})
 # A board that takes its power from the slot has no fan. Minutes of training heat it, and it slows.
 HEAT = _declare("Power", "heat of a slot-powered board", {"board": 0.2}, lowest=0)
 # These are against bf16 on the same tensor cores.
-FORMAT_POWER = _each("Formats", "{} power", "tf32 float16 float8", {"all": 0.1, "arch_family": 0.08})
+FORMAT_POWER = _each(
+    "Formats", "{} power", "tf32 float16 float8", {"all": 0.1, "arch_family": 0.08}
+)
 SCALED_ROWS = _declare("Formats", "fp8 scales by row", {"all": 0.15, "arch_family": 0.1})
 
 

@@ -10,7 +10,14 @@ from optracker.costs.work import Attention, Convolution, Matmul
 from optracker.prediction.timing import factors
 from optracker.prediction.timing.factors import Factor
 from optracker.prediction.timing.hardware import format_of, is_amd, peak_tflops, uses_tensor_cores
-from optracker.prediction.timing.terms import GEFORCE_BOOST, LEGACY_CUDNN_ERAS, Resource, Target, Term, scaled
+from optracker.prediction.timing.terms import (
+    GEFORCE_BOOST,
+    LEGACY_CUDNN_ERAS,
+    Resource,
+    Target,
+    Term,
+    scaled,
+)
 from optracker.trace import dtype_bytes
 
 # A board with too few watts lowers its clock, and its voltage with it. So it loses less speed
@@ -18,7 +25,13 @@ from optracker.trace import dtype_bytes
 _THROTTLE_EXPONENT = 0.6
 _BOARD_W = 30  # memory and fans take about this much first
 
-_CYCLES_PER_TAP = {"channels-last": 0.06, "channels-first": 0.08, "native": 0.2, "general": 0.2, "direct": 1.6}
+_CYCLES_PER_TAP = {
+    "channels-last": 0.06,
+    "channels-first": 0.08,
+    "native": 0.2,
+    "general": 0.2,
+    "direct": 1.6,
+}
 
 
 def _pad(size: int, multiple: int) -> int:
@@ -38,7 +51,10 @@ class _Units:
         self.is_tensor = uses_tensor_cores(device, dtype)
         self.name = "tensor" if self.is_tensor else "fp32"
         self.narrowing = 2 / dtype_bytes(dtype) if self.is_tensor else 1
-        self._power = (factors.POWER[self.name], *_optional(factors.FORMAT_POWER.get(number_format)))
+        self._power = (
+            factors.POWER[self.name],
+            *_optional(factors.FORMAT_POWER.get(number_format)),
+        )
         self._power += target.heat if self.is_tensor else ()
         self._halved = self.is_tensor and target.halved
 
