@@ -16,12 +16,13 @@ PATH = Path(__file__).parents[2] / "docs" / "factors.md"
 _LEAST_SLOPE = 0.02
 _INTRODUCTION = f"""# The fitted factors
 
-`benchmarks/refit.py` writes this page. [Accuracy](accuracy.md#the-fit) has the method and the sources.
+`benchmarks/refit.py` writes this page. [Accuracy](accuracy.md#the-fit) has the method.
 
 A factor multiplies the time of a physical estimate, so 2 means twice as slow. Its **rows** are the
-timed steps and operators of whose time it decides at least {_LEAST_SLOPE:.0%}. The **standard error** is
-that of the value for all GPUs, from the fit's curvature; it does not cover a wrong formula. **Narrower
-values** belong to one vendor, architecture, board or range of torch versions, and multiply that value.
+timed steps and operators of whose time it decides at least {_LEAST_SLOPE:.0%}. The **standard
+error** is that of the value for all GPUs, from the fit's curvature; it does not cover a wrong
+formula. **Narrower values** belong to one vendor, architecture, board or range of torch versions,
+and multiply that value.
 """
 
 

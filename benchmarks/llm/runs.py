@@ -126,7 +126,7 @@ class Run(NamedTuple):
         return style._replace(
             norm="fused" if is_fused else style.norm,
             loss=self.options.get("loss", style.loss).replace("chunked", chunks),
-            # Compiled whole, transformers passes a mask, and repeats the key and value heads for it.
+            # Compiled whole, transformers passes a mask, and repeats the KV heads for it.
             masks=style.masks or is_compiled_whole,
             repeats_kv=style.repeats_kv or is_compiled_whole,
             dropout=0.1 if is_santacoder else 0.0,

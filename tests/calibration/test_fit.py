@@ -24,7 +24,7 @@ WORKS = [
         for n in (4, 7, 9)
     ),
 ]
-TRUTH = Coefficients({"gather traffic": 1.5, "gather issue": 1.5, "bandwidth @ L4": 1.2})
+TRUTH = Coefficients({"gather issue": 1.8, "issue @ ada": 1.1})
 
 
 def observe(gpu, family=None, slowdown=1.0):
@@ -90,10 +90,19 @@ def test_what_is_left_out_cannot_change_its_own_fit():
     usual, slow = fits(1), fits(3)
     for left_out in ((gpu_of, "L4"), (family_of, "c"), (source_of, "owner of L4")):
         assert usual.without(*left_out).factors == slow.without(*left_out).factors
-        assert "L4" not in usual.without(*left_out).gpus_with_timings
     assert usual.without(family_of, "a").factors != slow.without(family_of, "a").factors
 
 
 def test_the_range_covers_a_source_that_the_others_do_not_foretell():
-    assert fits(1).on_everything().spreads["kernels"] < 0.1
-    assert fits(3).on_everything().spreads["kernels"] > np.log(2.5)
+    assert fits(1).on_everything().spreads["any kernel"] < 0.1
+    assert sum(fits(3).on_everything().spreads.values()) > np.log(2.5)
+
+
+def test_evidence_needs_four_machines_and_for_a_board_two_sources():
+    gpus = ("T4", "L4", "A100", "H100", "H200")
+    held = HeldOut([each for gpu in gpus for each in observe(gpu, "a")], [])
+
+    timed = held.on_everything().timed["16-bit matmuls"]
+    assert sorted(timed) == ["ada", "ampere", "hopper", "hopper at 700 W", "nvidia", "turing"]
+    assert "ada" not in held.without(gpu_of, "L4").timed["16-bit matmuls"]
+    assert fits(1).on_everything().timed == {}

@@ -375,12 +375,7 @@ class _Predictor:
     ) -> float:
         if not run_time_ms:
             return 0.0
-        of_model = partial(
-            uncertainty.spread,
-            gpus=self._options.gpus,
-            run_time_ms=run_time_ms,
-            exposed_ms=exposed_ms,
-        )
+        of_model = partial(uncertainty.spread, run_time_ms=run_time_ms, exposed_ms=exposed_ms)
         return math.hypot(
             anchored.spread(of_model, totals, run_time_ms)
             if anchored

@@ -1,5 +1,6 @@
 """Following dtypes through the dataflow, as CUDA would under another precision."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
@@ -12,6 +13,12 @@ from optracker.prediction.passes.autocast import CASTS, Retyped, Rules, in_dtype
 from optracker.prediction.passes.native import SUMS
 from optracker.trace import Call, TensorSpec, dtype_bytes, tensors_in
 from optracker.trace.calls import only_delegates
+
+_FUNCTIONS = (
+    "The model has autograd functions of its own, which may run without autocast, so the range is "
+    "wider. Trace it in the precision that it will train in."
+)
+_FUNCTIONS_SPREAD = math.log(1.3)  # Reformer came out so much too fast from a trace in fp32.
 
 
 class _PendingGradCast(NamedTuple):
@@ -26,7 +33,18 @@ def change_precision(graph: Graph, rules: Rules, gathered: str | None) -> Graph:
     """`gathered` is the dtype in which FSDP hands the weights to forward."""
     guessed = "The trace has no dataflow, so its dtypes in another precision are guessed."
     flow = _Flow(_without_autocast(graph) if rules.was_autocast else graph, rules, gathered)
+    if rules.autocast and not rules.was_autocast and _multiplies_in_functions(graph):
+        return flow.run().finish(_FUNCTIONS, _FUNCTIONS_SPREAD)
     return flow.run().finish(None if graph.has_dataflow else guessed)
+
+
+def _multiplies_in_functions(graph: Graph) -> bool:
+    names = (
+        graph.operations[n.op].name
+        for n in graph.nodes
+        if n.stage == "forward" and n.action.has_product
+    )
+    return any(only_delegates(name) and "Compiled" not in name for name in names)
 
 
 def _without_autocast(graph: Graph) -> Graph:

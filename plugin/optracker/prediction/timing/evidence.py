@@ -1,8 +1,8 @@
 """How much measurement stands behind a kernel's time on a GPU, and the spread that follows.
 
 The fit records on which boards each class of kernel was timed. It also finds how far steps were off
-at each level of evidence when their source was left out. A spread is the half-width of an 80% range,
-as the logarithm of a ratio.
+at each level of evidence when their source was left out. A spread is the half-width of an 80%
+range, as the logarithm of a ratio.
 """
 
 from collections.abc import Collection, Mapping
