@@ -64,7 +64,7 @@ def test_one_disturbed_timing_changes_nothing():
 
 def test_timings_hold_when_the_model_is_refitted():
     timing = slower_matmul(2, "float32")
-    with coefficients.using(Coefficients({"launch floor": 100, "bandwidth": 9})):
+    with coefficients.using(Coefficients({"launch floor": 100, "fp32 power": 9})):
         ms = device_ms(matmul(1, 2048, 2048, 2048), calibrated(A100, [timing]))
     assert ms == pytest.approx(timing.ms)
 

@@ -60,12 +60,12 @@ def test_cuda_graphs_leave_the_host_almost_nothing():
         predict(models.traced("convolutional"), "H100", compile=c, optimizer="fused")
         for c in (False, True, "reduce-overhead")
     ]
-    assert ask[0].host_time_ms > ask[1].host_time_ms > 4 * ask[2].host_time_ms
+    assert min(ask[0].host_time_ms, ask[1].host_time_ms) > 4 * ask[2].host_time_ms
     assert ask[1].peak_memory_bytes < ask[2].peak_memory_bytes < 1.01 * ask[1].peak_memory_bytes
 
 
 def shapes(trace, kind, gpu="H100", **what_ifs):
-    works = (w for each in launches_of(trace, get_device(gpu), **what_ifs) for w in each.works)
+    works = (w for _, each in launches_of(trace, get_device(gpu), **what_ifs) for w in each.works)
     return [work.shape for work in works if isinstance(work.shape, kind)]
 
 

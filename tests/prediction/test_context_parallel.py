@@ -73,8 +73,8 @@ def split(model="llama", context_parallel=4, **what_ifs):
 
 def of_ring(step):
     issued = (each.collective for each in collectives_of(step.timed_steps[0].graph))
-    gpus = step.options.context_parallel
-    return Counter(c[:2] for c in issued if c.group.gpus == gpus and c.kind != "all_reduce")
+    gpus, of_ddp = step.options.context_parallel, ("all_reduce", "broadcast")
+    return Counter(c[:2] for c in issued if c.group.gpus == gpus and c.kind not in of_ddp)
 
 
 @pytest.mark.parametrize(

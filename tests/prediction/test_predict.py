@@ -123,7 +123,7 @@ def test_the_range_is_wider_without_timings_and_with_unmodelled_work():
         Trace((Step(0, (Operation(Call(name, (x, x)), 0, "forward"),)),))
         for name in ("aten::mm", "custom::kernel")
     )
-    assert width(known, "T4") < width(known, "A10G") < width(unknown, "A10G")
+    assert width(known, "H100") < width(known, "A10G") < width(unknown, "A10G")
 
 
 def test_a_cpus_times_never_reach_a_prediction():

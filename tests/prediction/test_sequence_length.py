@@ -62,7 +62,8 @@ def test_folded_blocks_are_resized_and_split_as_whole_ones_are(monkeypatch):
 
 
 def notes_at(trace, length):
-    return " ".join(predict(trace, "H100", sequence_length=length).notes)
+    (step,) = predict(trace, "H100", sequence_length=length).timed_steps
+    return " ".join(step.graph.notes)
 
 
 @pytest.mark.parametrize(("model", "place"), [("gpt", "places"), ("bert", "bert.embeddings")])

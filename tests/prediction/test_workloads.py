@@ -2,6 +2,8 @@
 
 import math
 
+import gzip
+
 import pytest
 
 from optracker import get_device, predict
@@ -14,7 +16,8 @@ def test_every_row_can_be_asked_of_its_gpu(measurements, tmp_path):
 
     tables = [*measurements.glob("steps/*.csv"), measurements / "recipes" / "milabench.csv"]
     lines = sum(len(path.read_text().splitlines()) - 1 for path in tables)
-    assert len(found) == lines
+    others = gzip.decompress((measurements / "recipes" / "other_jobs.csv.gz").read_bytes())
+    assert len(found) == lines + len(others.splitlines()) - 1
     for row in found:
         check_options(get_device(row.gpu), **row.options)
     workloads = {row.workload for row in found}

@@ -210,13 +210,13 @@ class _Predictor:
             remarks += pipeline_notes(
                 steps[0].pipeline, trace.facts, bubble_ms / (run_time_ms or 1)
             )
+        remarks += notes.of_job(trace, self._machine, options)
+        remarks += [*self._crowding.notes(), *self._loading.notes(run_time_ms)]
         if not (anchored and anchored.is_repeat):
             remarks += uncertainty.evidence_notes(totals, run_time_ms)
             saved_ms = run_time_ms - min(by_hosts_ms)
             if uncertainty.is_notable(saved_ms, run_time_ms) and not self._knows_host:
                 remarks.append(uncertainty.HOST_NOTE)
-        remarks += notes.of_job(trace, self._machine, options)
-        remarks += [*self._crowding.notes(), *self._loading.notes(run_time_ms)]
         was_busy = anchored is not None and anchored.is_repeat and was_always_busy(trace.facts)
         tokens = list(map(tokens_per_batch, folded_graphs(trace)[: len(steps)]))
         samples = options.batch_size and options.batch_size * options.accumulation * options.ranks

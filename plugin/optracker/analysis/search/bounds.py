@@ -1,7 +1,7 @@
 """What the predictions so far prove about a recipe that has not been predicted.
 
-Less checkpointing is never slower, and it and a larger batch never need less memory. Compiling
-and a fused optimizer are never slower. They and fused kernels never need more memory. A smaller
+Less checkpointing is never slower, and it and a larger batch never need less memory. Compiling and
+a fused optimizer make no kernel slower. They and fused kernels never need more memory. A smaller
 batch saves no launches and no communication, but its kernels may be faster per sample: it may stay
 in the cache, or have fewer pairs of samples. So the kernels of each batch size are timed, on one
 GPU. Offload and more parallelism make no kernel much faster.
@@ -19,6 +19,8 @@ from optracker.prediction.memory import Memory
 
 # Sharding adds copies and takes the casts of weights away. This much holds with it and without.
 _SURE = 0.9
+# Inductor's launches cost the host more than torch's, so fusing few kernels can lengthen its work.
+_EAGER_HOST = 0.7
 
 ALONE: dict[str, Any] = {
     **dict.fromkeys((*DEGREES, "accumulation"), 1),
@@ -64,6 +66,11 @@ def _no_slower(first: Recipe, second: Recipe) -> bool:
     recomputes_less = RECOMPUTED[first.checkpointing] <= RECOMPUTED[second.checkpointing]
     is_alike = first.fused_kernels == second.fused_kernels
     return recomputes_less and is_alike and _as_tuned(first, second)
+
+
+def _host_share(known: Recipe, recipe: Recipe) -> float:
+    """The part of the `known` recipe's host time that the other has at least."""
+    return _EAGER_HOST if known.compile != recipe.compile != "reduce-overhead" else 1.0
 
 
 def alone(recipe: Recipe) -> Recipe:
@@ -131,11 +138,14 @@ class TimeBound:
                 update_ms = one.update_ms / shards.optimizer
                 step_ms = max(step_ms, one.passes_ms * batches * share + update_ms)
                 if recipe.compile != "reduce-overhead":
-                    host_ms = max(host_ms, one.host_ms * share / _fewer_launches(recipe))
+                    share *= _host_share(other, probe) / _fewer_launches(recipe)
+                    host_ms = max(host_ms, one.host_ms * share)
         for timed in self._lines[_line(recipe, gpus)]:
             if timed.recipe.batch_size >= recipe.batch_size and _no_slower(timed.recipe, recipe):
-                step_ms = max(step_ms, timed.step_ms * self._split(timed.probe, recipe.batch_size))
-                host_ms = max(host_ms, timed.host_ms)
+                kept_ms = timed.host_ms * _host_share(timed.recipe, recipe)
+                shortest_ms = timed.step_ms - (timed.host_ms - kept_ms)
+                step_ms = max(step_ms, shortest_ms * self._split(timed.probe, recipe.batch_size))
+                host_ms = max(host_ms, kept_ms)
         return Least(max(step_ms, host_ms), host_ms)
 
     def _split(self, probe: Recipe, size: int) -> float:

@@ -201,7 +201,7 @@ def _update(
         if style in BITSANDBYTES:
             work = streaming("elementwise", tensor.numel, tensor.dtype, at_once)
             work = work if style == "paged" else update_in_8_bits(tensor, at_once)
-            return replace(action(work), dispatch="function", syncs=True), 0
+            return replace(action(work), dispatch="bitsandbytes", syncs=True), 0
         works = (streaming("elementwise", tensor.numel, tensor.dtype, each) for each in passes)
         return action(*works), 3 * tensor.size_bytes * has_temporaries
 

@@ -97,10 +97,10 @@ def _expanding(form: str, elements: float, dtype: str) -> Action:
     if form == "nf4":  # the blocks' scales are quantized too, and expanded first
         scales = streaming("elementwise", elements / 64, "float32", 3)._replace(launches=2)
         return Action(
-            Call("dequantize"), (scales, dequantize(elements, NF4_BYTES, dtype)), "function"
+            Call("dequantize"), (scales, dequantize(elements, NF4_BYTES, dtype)), "bitsandbytes"
         )
     works = streaming("cast", elements, dtype, 1.5), streaming("strided", elements, dtype, 2)
-    return Action(Call("dequantize"), works, "function")
+    return Action(Call("dequantize"), works, "bitsandbytes")
 
 
 def _in_int8(action: Action) -> Action:
@@ -116,4 +116,4 @@ def _in_int8(action: Action) -> Action:
             )
         else:
             works.append(work)
-    return replace(action, works=tuple(works), dispatch="function", syncs=True)
+    return replace(action, works=tuple(works), dispatch="bitsandbytes", syncs=True)

@@ -49,7 +49,7 @@ def _each(family: str, pattern: str, parts: str, priors: Priors = _FREE) -> dict
 
 DISPATCH = _declare("Host", "host dispatch")
 LAUNCH = _declare("Host", "host launch")
-LAUNCH_FROM_PYTHON = _each("Host", "host {} launch", "compiled function")
+LAUNCH_FROM_PYTHON = _each("Host", "host {} launch", "compiled bitsandbytes")
 CHECKPOINT_HOOKS = _declare("Host", "host checkpoint hooks")
 TINY_LAYER = _declare("Host", "host tiny layer")
 

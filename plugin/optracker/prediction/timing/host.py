@@ -22,11 +22,12 @@ _DISPATCH_MS = {
     "tensor": 0.001,
     "hooked": 0.005,
     "intercepted": 0.005,
-    "function": 0.05,
+    "function": 0.07,
+    "bitsandbytes": 0.07,
 }
 _HOOKS_MS = {"hooked": 0.04, "intercepted": 0.11}
 _LAUNCH_MS = 0.016
-_LAUNCH_FROM_PYTHON_MS = {"compiled": 0.02, "function": 0.04}
+_LAUNCH_FROM_PYTHON_MS = {"compiled": 0.02, "bitsandbytes": 0.04}
 _GRAPHED_LAUNCH_MS = 0.0003
 _LIBRARY_MS = {"gemm": 0.015, "convolution": 0.04, "batch_norm": 0.02, "attention": 0.06}
 # What a launch from inside cuDNN costs against one from torch. Its copies are in the call's cost.
@@ -49,6 +50,7 @@ class Launch(NamedTuple):
             In a checkpoint an operator is "hooked", or "intercepted" if the checkpoint is
             selective. Inductor's wrapper launches what is "compiled", and a CUDA graph what is
             "graphed". A library's own kernel is launched by an autograd "function" in Python.
+            "bitsandbytes" is such a function, with much more Python around each of its kernels.
         syncs: Whether the host waits for its end.
         python_lines: How many lines of the model's Python lead to it.
     """

@@ -34,7 +34,8 @@ def fuse(graph: Graph, scope: set[int | None], dispatch: str, layouts: Layouts) 
 def is_fusible(action: Action) -> bool:
     if action.syncs or action.collective or action.has_product or not action.works:
         return False
-    if action.dispatch == "function":  # Inductor calls a library's own kernel as it is.
+    # Inductor calls a library's own kernel as it is.
+    if action.dispatch in ("function", "bitsandbytes"):
         return False
     return "nll_loss" in action.call.name or not any(w.kind in _UNFUSED for w in action.works)
 
