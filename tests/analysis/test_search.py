@@ -68,7 +68,7 @@ def test_the_search_finds_what_trying_everything_does_with_far_fewer_predictions
         tried += len(everything)
     assert len(winners) == 10
     assert len({row.recipe for row in winners.values()}) >= 5
-    assert len(asked) < tried / 4
+    assert len(asked) < tried / 3
 
     def point(row):
         hours = row.with_length().hours

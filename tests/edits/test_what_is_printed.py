@@ -136,7 +136,8 @@ def test_zero2_gathers_in_every_batch_unless_deepspeed_runs_it():
 
 
 def test_what_a_loop_hides_is_said_in_words_and_marked():
-    (row,) = plan(traced(MODEL, LOOP), "H100", gpus=2, strategy="ddp", accumulation=2)
+    asked = {"gpus": 2, "strategy": "ddp", "accumulation": 2, "tensor_parallel": 1}
+    (row,) = plan(traced(MODEL, LOOP), "H100", **asked)
 
     assert "Untested: Give each process batches of 4 samples, not 16." in words(row)
     assert "Untested: Change the loop's accumulation, and the loss's divisor, from 1 to 2" in words(

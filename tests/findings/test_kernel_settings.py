@@ -259,7 +259,8 @@ def test_a_sync_that_transformers_skips_when_compiled_allows_cuda_graphs():
 
 
 def test_varying_shapes_rule_out_cuda_graphs():
-    trace, other = job(**TINY), job(**TINY | {"batch": 32})
+    fusible = TINY | {"body": "x = F.gelu(block(x)).tanh().mul(2).add(x).sigmoid()"}
+    trace, other = job(**fusible), job(**fusible | {"batch": 32})
     varying = replace(trace, records=(*trace.records, *other.records))
     (found,) = of_kind(varying, "compile")
     assert "reduce-overhead" not in found.message

@@ -1,8 +1,7 @@
 """The measured workloads are built as their sources describe them."""
 
-import math
-
 import gzip
+import math
 
 import pytest
 

@@ -375,14 +375,20 @@ class _Predictor:
     ) -> float:
         if not run_time_ms:
             return 0.0
-        of_model = partial(uncertainty.spread, run_time_ms=run_time_ms, exposed_ms=exposed_ms)
+        options = self._options
+        splits_model = options.gpus > options.ranks or options.expert_parallel > 1
+        of_model = partial(
+            uncertainty.spread,
+            splits_model=splits_model,
+            run_time_ms=run_time_ms,
+            exposed_ms=exposed_ms,
+        )
         return math.hypot(
             anchored.spread(of_model, totals, run_time_ms)
             if anchored
             else of_model(totals) + unanchored_spread(self._trace),
             max(step.graph.doubt for step in self._steps),
-            uncertainty.UNMODELLED_SETTING_SPREAD
-            * bool(unmodelled_settings(self._trace, self._options)),
+            uncertainty.UNMODELLED_SETTING_SPREAD * bool(unmodelled_settings(self._trace, options)),
         )
 
 

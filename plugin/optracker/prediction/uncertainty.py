@@ -9,6 +9,8 @@ from optracker.prediction.simulate.totals import Totals
 _UNMODELLED_SPREAD = math.log(3)
 _COMMUNICATION_SPREAD = math.log(1.5)
 UNMODELLED_SETTING_SPREAD = math.log(2)
+# Published runs that split the model over GPUs are off by this much more than other runs.
+_SPLIT_MODEL_SPREAD = math.log(1.2)
 
 _NOTABLE_SHARE = 0.15  # of a step
 
@@ -27,10 +29,12 @@ def range_ms(run_time_ms: float, spread: float, *cases_ms: Iterable[float]) -> t
     return run_time_ms / math.exp(below), run_time_ms * math.exp(above)
 
 
-def spread(totals: Totals, *, run_time_ms: float, exposed_ms: float) -> float:
+def spread(totals: Totals, *, splits_model: bool, run_time_ms: float, exposed_ms: float) -> float:
     """The logarithm of high over middle that the kernels and the collectives account for."""
+    longer_ms = max(totals.device_ms, run_time_ms)
     return math.hypot(
-        totals.spread_ms / max(totals.device_ms, run_time_ms),
+        totals.spread_ms / longer_ms,
+        _SPLIT_MODEL_SPREAD * totals.device_ms / longer_ms if splits_model else 0.0,
         _UNMODELLED_SPREAD * sum(totals.unmodelled_ms.values()) / run_time_ms,
         _COMMUNICATION_SPREAD * exposed_ms / run_time_ms,
     )
