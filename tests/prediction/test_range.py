@@ -14,7 +14,7 @@ from tracing import Function, track
 
 def step_of(name, *inputs, repeats=4, **fields):
     operations = [Operation(Call(name, inputs), 0, "forward", **fields) for _ in range(repeats)]
-    return Trace((Step(0, tuple(operations)),), facts=RunFacts(origin="dry"))
+    return Trace((Step(0, tuple(operations)),), facts=RunFacts(origin="dry", data_wait_ms=0))
 
 
 def matmuls(dtype, side=8192, **options):
@@ -94,6 +94,13 @@ def test_a_step_that_waits_for_an_unknown_host_reaches_a_fast_desktop_and_says_s
     assert any("optracker calibrate" in note for note in unknown.notes)
     assert width(known) < 0.6 * width(unknown)
     assert not known.notes
+
+
+def test_a_step_without_a_loader_says_that_it_is_taken_to_be_fed():
+    trace = replace(matmuls("bfloat16"), facts=RunFacts(origin="dry"))
+
+    assert "always fed" in predict(trace, "H100").notes[0]
+    assert not predict(trace, "H100", data_wait_ms=0).notes
 
 
 def test_lines_of_python_cost_the_host_until_they_are_a_stretch_that_is_measured():

@@ -25,6 +25,8 @@ def of_job(trace: Trace, device: Device, options: Options) -> Iterator[str]:
         yield note
     if options.gpus > 1 and not trace.parameters:
         yield "The trace names no parameters, so their communication may be missing."
+    if trace.facts.origin == "dry" and trace.facts.data_wait_ms is options.data_wait_ms is None:
+        yield "No loader was timed, so the GPU is taken to be always fed. data_wait_ms sets a wait."
 
 
 def _of_offload(facts: RunFacts, options: Options) -> Iterator[str]:

@@ -41,7 +41,7 @@ def unmodelled_settings(trace: Trace, options: Options) -> list[str]:
     is_live_on_cpu = trace.facts.origin == "live" and not trace.ran_on_gpu
     if is_live_on_cpu and any("c10d_functional" in name for name in called_names(trace)):
         settings.append(_TENSOR_PARALLEL_TRACE)
-    if not options.has_torch(1, 10):  # the only such steps that we know took 1.7 times as long
+    if not options.has_torch(1, 10):  # the only such steps that we know took 1.6 times as long
         settings.append(_OLD_TORCH)
     return settings
 
