@@ -9,7 +9,7 @@ from optracker.devices import Device
 from optracker.prediction.options import Options
 from optracker.prediction.simulate.modelled import TimedStep
 from optracker.prediction.simulate.offload import host_bytes
-from optracker.prediction.simulate.totals import step_weights
+from optracker.prediction.simulate.totals import weighted_mean
 from optracker.prediction.timing.offload import host_of
 
 _GIB = 2**30
@@ -41,7 +41,7 @@ class HostSide(NamedTuple):
         def step_ms(speed: float) -> float:
             host = replace(device, host_speed=min(speed * device.host_speed, _INSTANT))
             times_ms = (step.replay.on_links_of(host).time_ms() for step in steps)
-            return sum(w * ms for w, ms in zip(step_weights(steps), times_ms, strict=True))
+            return weighted_mean(steps, times_ms)
 
         memory_bytes = max(_node_bytes(step, device, options) for step in steps)
         if not memory_bytes:

@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from optracker.declarations import takes
 from optracker.devices import Device, get_device
-from optracker.devices.machines import in_usual_machine, link_ends
+from optracker.devices.machines import in_usual_machine
 from optracker.devices.offers import instance_of
 from optracker.errors import OpTrackerError
 from optracker.parsing import PRECISIONS
@@ -33,22 +33,22 @@ from optracker.prediction.resolving import (
     recorded_options,
     resolve_options,
 )
-from optracker.prediction.result import Obstacle, Prediction
+from optracker.prediction.result import Prediction
 from optracker.prediction.run_length import RunLength
 from optracker.prediction.simulate.modelled import TimedStep, launches, time_graph
-from optracker.prediction.simulate.replay import Task
 from optracker.prediction.simulate.totals import (
     Totals,
     add_up,
     list_operations,
-    step_weights,
     tokens_per_batch,
+    weighted_mean,
 )
 from optracker.prediction.stages import (
     PipelinedStep,
     pipeline_notes,
     pipeline_of,
 )
+from optracker.prediction.step_time import StepTime
 from optracker.prediction.timing import coefficients
 from optracker.prediction.timing.coefficients import Coefficients
 from optracker.prediction.timing.evidence import host_spreads
@@ -147,7 +147,6 @@ class _Predictor:
         self._crowding = Crowding(workers * options.gpus_per_node, gpu)
         self._loading = alone.crowded(self._crowding.slowdown)
         self._knows_host = bool(gpu.calibration and gpu.calibration.layer_launch_us)
-        self._steps: list[TimedStep] = []
 
     def predict(self, anchor: bool, remarks: list[str]) -> Prediction:
         trace, gpu, options = self._trace, self._gpu, self._options
@@ -162,40 +161,40 @@ class _Predictor:
         if options.pipeline_parallel > 1:
             steps = self._pipelined(steps, modelled)
             modelled = self._pipelined(modelled, modelled) if anchored else steps
-        self._steps = steps
-        bubble_ms = self._mean(
+        time, mean = StepTime(steps, self._work, self._loading), partial(weighted_mean, steps)
+        bubble_ms = mean(
             [s.replay.bubble_ms if isinstance(s, PipelinedStep) else 0.0 for s in steps]
         )
 
-        totals, run_time_ms = add_up(steps), self._run_time_ms()
-        loaded_ms = self._run_time_ms("host_work") if self._work.time_ms else run_time_ms
-        fed_step_ms = (
-            self._run_time_ms("data", work=HostWork()) if any(self._loading) else loaded_ms
-        )
+        totals, run_time_ms = add_up(steps), time.ms()
+        loaded_ms = time.ms("host_work") if self._work.time_ms else run_time_ms
+        fed_step_ms = time.ms("data", work=HostWork()) if any(self._loading) else loaded_ms
         communicates = any(step.replay.transfers for step in steps)
-        exposed_ms = run_time_ms - self._run_time_ms("communication") if communicates else 0.0
+        exposed_ms = run_time_ms - time.ms("communication") if communicates else 0.0
         computing_ms = totals.device_ms - (anchored.collectives_ms if anchored else 0.0)
         idle_ms = max(run_time_ms - exposed_ms - bubble_ms - computing_ms, 0.0)
         data_wait_ms = max(self._loading.wait_ms, loaded_ms - fed_step_ms)
         # The bubble is the other stages' work, so it is as unsure as theirs.
         busy_ms = run_time_ms - bubble_ms
-        log_ratio = self._spread(anchored, totals, busy_ms, exposed_ms)
+        log_ratio = self._spread(steps, anchored, totals, busy_ms, exposed_ms)
         exposed_ms += bubble_ms
-        by_hosts_ms = self._by_hosts_ms(anchored, idle_ms)
-        by_links_ms = self._by_links_ms(communicates)
+        by_hosts_ms = self._by_hosts_ms(time, anchored, idle_ms)
+        by_links_ms = time.by_links_ms(self._machine) if communicates else ()
         low_ms, high_ms = uncertainty.range_ms(run_time_ms, log_ratio, by_links_ms, by_hosts_ms)
         high_ms = max(high_ms, self._loading.slowest_ms)
         if self._work.most_ms:
             is_same_host = anchored is not None and anchored.is_repeat
-            below_ms, above_ms = self._by_host_work_ms(run_time_ms, is_same_host)
+            of_hosts = 0.0 if is_same_host else max(host_spreads(self._fitted, is_known=False))
+            least_ms, most_ms = time.by_host_work_ms(of_hosts)
+            below_ms, above_ms = run_time_ms - least_ms, most_ms - run_time_ms
             low_ms = max(run_time_ms - math.hypot(run_time_ms - low_ms, below_ms), low_ms / 100)
             high_ms = run_time_ms + math.hypot(high_ms - run_time_ms, above_ms)
         if options.ranks > 1 and trace.ran_on_gpu:  # Modelled collectives wait for no slow rank.
             high_ms += uncarried_ms(self._measured)
         if anchored and not anchored.host_is_plain:
             # The profiler can slow a host fivefold. The model's host is not slowed.
-            host_ms = self._mean([step.replay.host_ms for step in modelled])
-            low_ms = min(low_ms, max(self._run_time_ms("host"), host_ms / math.exp(log_ratio)))
+            host_ms = mean([step.replay.host_ms for step in modelled])
+            low_ms = min(low_ms, max(time.ms("host"), host_ms / math.exp(log_ratio)))
 
         kept = self._kept(modelled)
         remarks = [*growth_notes(kept), *remarks]
@@ -226,7 +225,7 @@ class _Predictor:
         bound = bound_by(
             totals, self._work.time_ms, run_time_ms, data_wait_ms, exposed_ms, idle_ms, was_busy
         )
-        communication_ms = bubble_ms + self._mean(
+        communication_ms = bubble_ms + mean(
             [sum(each.duration_ms for each in step.replay.transfers) for step in steps]
         )
         side = HostSide.of(steps, self._machine, options)
@@ -244,7 +243,7 @@ class _Predictor:
             high_ms=high_ms,
             fed_step_ms=fed_step_ms,
             samples_per_step=samples,
-            tokens_per_step=self._mean(tokens) * self._tokens_ratio * options.ranks or None,
+            tokens_per_step=mean(tokens) * self._tokens_ratio * options.ranks or None,
             device_time_ms=totals.device_ms,
             host_time_ms=totals.host_ms,
             data_wait_ms=data_wait_ms,
@@ -264,7 +263,7 @@ class _Predictor:
             notes=tuple(remarks),
             may_need_less=tuple(filter(may_lower_memory, unmodelled)),
             may_need_more=(*filter(may_raise_memory, unmodelled), *peaks.doubts()),
-            run_time_without_ms=self._run_time_ms,
+            run_time_without_ms=time.ms,
             kept=kept,
             timed_steps=steps,
             length=RunLength.of(trace.facts, None),
@@ -296,63 +295,19 @@ class _Predictor:
             for number, (each, by_model) in enumerate(zip(whole, modelled, strict=True))
         ]
 
-    def _mean(self, figures: Sequence[float]) -> float:
-        return sum(
-            share * each for share, each in zip(step_weights(self._steps), figures, strict=True)
-        )
-
-    def _run_time_ms(
-        self,
-        without: Obstacle | None = None,
-        host_slowdown: float = 1,
-        work: HostWork | None = None,
-    ) -> float:
-        work = HostWork() if without == "host_work" else work or self._work
-        wait_ms, workers_ms = (0.0, 0.0) if without == "data" else self._loading[:2]
-        replays = [step.replay for step in self._steps]
-        if without == "syncs":
-            replays = [each.changed(lambda task: task._replace(syncs=False)) for each in replays]
-        elif without == "host":
-            replays = [each.changed(lambda task: Task(0.0, task.device_ms)) for each in replays]
-        elif host_slowdown != 1:
-            slowed = partial(_with_slower_host, slowdown=host_slowdown)
-            replays = [each.changed(slowed) for each in replays]
-        times_ms = [work.step_ms(each, wait_ms, without != "communication") for each in replays]
-        return max(self._mean(times_ms), workers_ms)
-
-    def _by_links_ms(self, communicates: bool) -> Iterator[float]:
-        """The step on the slowest and on the fastest links that the machine may have."""
-        wait_ms, workers_ms, _ = self._loading
-        for machine in link_ends(self._machine) if communicates else ():
-            if machine != self._machine:
-                replays = (step.replay.on_links_of(machine) for step in self._steps)
-                times_ms = [self._work.step_ms(replay, wait_ms) for replay in replays]
-                yield max(self._mean(times_ms), workers_ms)
-
-    def _by_hosts_ms(self, anchored: Anchored | None, idle_ms: float) -> list[float]:
+    def _by_hosts_ms(
+        self, time: StepTime, anchored: Anchored | None, idle_ms: float
+    ) -> list[float]:
         """The step behind a fast host, and behind a slow one, which may starve a busy GPU."""
         faster, slower = host_spreads(self._fitted, self._knows_host)
         logs = [-faster, slower] if idle_ms else [slower]
         if anchored and anchored.is_repeat:  # This very host was measured, if under the profiler.
             logs = [] if anchored.host_is_plain else [-faster]
-        return [self._run_time_ms(host_slowdown=math.exp(log)) for log in logs]
-
-    def _by_host_work_ms(self, run_time_ms: float, is_same_host: bool) -> tuple[float, float]:
-        """How much shorter and longer the step may be, since another host has another speed."""
-        work, spread = self._work, max(host_spreads(self._fitted, is_known=False))
-        ratio = 1.0 if is_same_host else math.exp(spread)
-        least_ms = self._run_time_ms(work=work._replace(time_ms=work.least_ms / ratio))
-        most_ms = self._run_time_ms(work=work._replace(time_ms=work.most_ms * ratio))
-        return run_time_ms - least_ms, most_ms - run_time_ms
+        return [time.ms(host_slowdown=math.exp(log)) for log in logs]
 
     def _validation_batch_ms(self) -> float | None:
         steps = self._timed(self._gpu, self._options, validation=True)
-        times_ms = (step.replay.time_ms() for step in steps)
-        return (
-            sum(share * ms for share, ms in zip(step_weights(steps), times_ms, strict=True))
-            if steps
-            else None
-        )
+        return weighted_mean(steps, (step.replay.time_ms() for step in steps)) if steps else None
 
     def _kept(self, steps: list[TimedStep]) -> tuple[Kept, ...]:
         trace, options = self._trace, self._options
@@ -371,7 +326,12 @@ class _Predictor:
         return max(peak_tflops(self._gpu, dtype) for dtype in formats)
 
     def _spread(
-        self, anchored: Anchored | None, totals: Totals, run_time_ms: float, exposed_ms: float
+        self,
+        steps: list[TimedStep],
+        anchored: Anchored | None,
+        totals: Totals,
+        run_time_ms: float,
+        exposed_ms: float,
     ) -> float:
         if not run_time_ms:
             return 0.0
@@ -387,10 +347,6 @@ class _Predictor:
             anchored.spread(of_model, totals, run_time_ms)
             if anchored
             else of_model(totals) + unanchored_spread(self._trace),
-            max(step.graph.doubt for step in self._steps),
+            max(step.graph.doubt for step in steps),
             uncertainty.UNMODELLED_SETTING_SPREAD * bool(unmodelled_settings(self._trace, options)),
         )
-
-
-def _with_slower_host(task: Task, slowdown: float) -> Task:
-    return Task(task.host_ms * slowdown, *task[1:])

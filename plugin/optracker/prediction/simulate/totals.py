@@ -1,7 +1,7 @@
 """Summing the timed operations of the tracked steps into figures per step."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -60,6 +60,11 @@ def step_weights(steps: Sequence[TimedStep]) -> list[float]:
     """The fraction of the run that each tracked step represents. They sum to 1."""
     total = sum(step.step.weight for step in steps)
     return [step.step.weight / total if total else 1 / len(steps) for step in steps]
+
+
+def weighted_mean(steps: Sequence[TimedStep], figures: Iterable[float]) -> float:
+    """The mean over the run of a figure that each tracked step has."""
+    return sum(weight * each for weight, each in zip(step_weights(steps), figures, strict=True))
 
 
 def list_operations(

@@ -20,7 +20,7 @@ from optracker.prediction.passes.parallel.collectives import (
     model_passes,
     waiting,
 )
-from optracker.prediction.passes.parallel.sharding import _HOST_MS, _running_in
+from optracker.prediction.passes.parallel.sharding import FSDP_HOST_MS, running_in
 from optracker.prediction.timing.offload import HostOp
 from optracker.trace import Call
 
@@ -85,7 +85,7 @@ class _Offloader:
         graph, first, last = self._graph, dict[str, int](), dict[str, int]()
         for at in model_pass.positions:
             if (node := graph.nodes[at]).action.works or accumulates(node):
-                name = self._state.unit_of(_running_in(graph, node))
+                name = self._state.unit_of(running_in(graph, node))
                 first.setdefault(name, at)
                 last[name] = at
         spans = {name: range(at, last[name] + 1) for name, at in first.items() if name != ROOT}
@@ -96,7 +96,9 @@ class _Offloader:
         draft, nodes, how = self.draft, self._graph.nodes, self._how
         batches: _Batches = "each" if how.stage > 1 else "first"
         has_buffers = how.stage > 1 and not how.has_masters  # DeepSpeed's are counted already
-        hooks_ms = _HOST_MS if how.shards == 1 else 0.0  # Sharding counts them with its gathers.
+        hooks_ms = (
+            FSDP_HOST_MS if how.shards == 1 else 0.0
+        )  # Sharding counts them with its gathers.
         prefetch = model_pass.positions.start
         for name, span in spans.items():
             if not (unit := self._state.units[name]).kept_bytes:

@@ -8,7 +8,7 @@ from optracker.costs.arguments import FLOATS
 from optracker.prediction.graph import AUTOCAST, HOST, NOTHING, Action, Draft, Graph, Value
 from optracker.prediction.graph.blocks import ROOT, block_finder
 from optracker.prediction.graph.ir import OFFLOADED
-from optracker.prediction.passes.parallel.sharding import _units
+from optracker.prediction.passes.parallel.sharding import sharded_units
 from optracker.trace import Call
 
 Library = Literal["deepspeed", "fsdp1", "fsdp2"]
@@ -71,7 +71,7 @@ class State:
 
     def __init__(self, graph: Graph, how: Offloading) -> None:
         self._graph, self._how = graph, how
-        self._block_of = block_finder(graph.parameters, _units(graph))
+        self._block_of = block_finder(graph.parameters, sharded_units(graph))
         self._shards = {
             at: shard for at, value in enumerate(graph.values) if (shard := self._shard(value))
         }

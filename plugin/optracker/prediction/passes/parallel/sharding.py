@@ -41,7 +41,7 @@ from optracker.prediction.timing.collectives import Collective
 from optracker.trace import dtype_bytes
 
 # FSDP2's hooks, for each collective: 40 plain operations under a fake process group.
-_HOST_MS = 0.3
+FSDP_HOST_MS = 0.3
 _SCATTER: Collective = "reduce_scatter"
 _REDUCE: Collective = "all_reduce"
 _ASSUMED = "FSDP is taken to wrap each block as a unit. Without a wrap policy it needs more memory."
@@ -99,7 +99,7 @@ def shard(graph: Graph, sharding: Sharding) -> Graph:
     return sharder.draft.finish(note if assumed else None)
 
 
-def _units(graph: Graph) -> tuple[str, ...] | None:
+def sharded_units(graph: Graph) -> tuple[str, ...] | None:
     """The modules that the job shards or, if it shards none, those that its framework would."""
     facts = graph.facts
     by_accelerate = facts.framework in ("transformers", "accelerate") and not facts.deepspeed
@@ -112,7 +112,7 @@ class _Sharder:
     def __init__(self, graph: Graph, sharding: Sharding) -> None:
         self.draft = Draft(graph)
         self._graph, self._how = graph, sharding
-        self._block_of = block_finder(graph.parameters, _units(graph))
+        self._block_of = block_finder(graph.parameters, sharded_units(graph))
         self._numbered_block_of = block_finder(graph.parameters)
         # A trace that was sharded already holds the buffers, and the kernels that fill them.
         self._own = sharding.recorded == 1
@@ -189,7 +189,7 @@ class _Sharder:
         """The nodes of each unit, in the order in which they run. The root encloses the others."""
         graph, first, last = self._graph, dict[str, int](), dict[str, int]()
         for at in model_pass.positions:
-            unit = self._block_of(_running_in(graph, graph.nodes[at])) or ROOT
+            unit = self._block_of(running_in(graph, graph.nodes[at])) or ROOT
             first.setdefault(unit, at)
             last[unit] = at
         spans = {unit: range(at, last[unit] + 1) for unit, at in first.items() if unit != ROOT}
@@ -212,7 +212,7 @@ class _Sharder:
                     arrived.append(self._buffer(size_bytes * (is_brief and not lags), "weights"))
                     shards, gather = self._groups(expert_gpus)[0], NOTHING
                     if shards.gpus > 1 or expert_gpus == 1:
-                        collective = CollectiveOp("all_gather", size_bytes, shards, _HOST_MS)
+                        collective = CollectiveOp("all_gather", size_bytes, shards, FSDP_HOST_MS)
                         gather = self._communicating(collective)
                     draft.before[prefetch].append(
                         _in(batches, nodes[prefetch].beside(gather, (), arrived[-1:]))
@@ -268,7 +268,9 @@ class _Sharder:
             ):
                 if group.gpus > 1:
                     sent.append(draft.add(Value(0)))
-                    action = self._communicating(CollectiveOp(kind, sent_bytes, group, _HOST_MS))
+                    action = self._communicating(
+                        CollectiveOp(kind, sent_bytes, group, FSDP_HOST_MS)
+                    )
                     added.append(node.beside(action, [packed], sent[-1:]))
             draft.after[end] += (_in(batches, each) for each in added)
             previous = [*previous, packed] if part.unit == packed_unit else [packed]
@@ -331,7 +333,7 @@ class _Sharder:
         return self.draft.add(Value(size_bytes * self._own, role="communication", stream=stream))
 
 
-def _running_in(graph: Graph, node: Node) -> str | None:
+def running_in(graph: Graph, node: Node) -> str | None:
     """A fused kernel counts for its largest operation, but runs in the module of its last."""
     if node.action.call.name != FUSED or node.forward_id is None:
         return graph.module_of(node)
