@@ -306,5 +306,5 @@ def _size(change: OperationChange | ModuleChange | LineChange) -> float:
 
 
 def _lack(step: Prediction) -> tuple[bool, bool, bool]:
-    """It sorts from enough memory, over growth and a peak near the limit, to one far above it."""
+    """A sort key for lack of memory: none, growth, a peak near the limit, a peak above it."""
     return step.peak_overflows and not step.near_limit, step.peak_overflows, step.fills_up

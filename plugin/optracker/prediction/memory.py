@@ -156,7 +156,7 @@ class Memory(_Parts):
         return memory
 
     def after_run_in(self, capacity_bytes: float) -> "Memory":
-        """For a job that has run in that much memory, so that its cache took no more."""
+        """The memory of a job that ran within `capacity_bytes`. Its cache is cut to fit."""
         excess_bytes = max(self.peak_bytes - int(capacity_bytes), 0)
         memory = self._reserving(-min(excess_bytes, self.cache_bytes))
         memory.has_run = True

@@ -233,9 +233,10 @@ class _Fuser:
 
 
 def _fused_around_softmax(works: tuple[Work, ...]) -> tuple[Work, ...]:
-    """Of the math backend's attention, all passes over the scores run as one kernel.
+    """Fuse the math attention backend's passes over the scores into one kernel.
 
-    Forward reads them, and writes the softmax and its dropout. Backward reads two and writes one.
+    Forward reads the scores, and writes the softmax and its dropout. Backward reads two such
+    tensors and writes one.
     """
     softmax = next((work for work in works if work.kind.startswith("softmax")), None)
     if softmax is None:
